@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: test lint demo
+
+# Two workers share the cores, so idle threads must sleep rather than spin.
+test: lint
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/.hf
+	rm -rf build/demo
+	$(BIN)/bitlathe quantize $(DEMO_MODEL) -o build/demo
+	$(BIN)/bitlathe generate build/demo "Why is the sky blue?"
+
+# $(VENV)/.NAME records that the extra NAME is installed.
+$(VENV)/.%: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Private. Choosing codes and scales."""

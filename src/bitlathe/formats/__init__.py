@@ -1,0 +1,1 @@
+"""Private. Number formats and memory layouts as data, with encode, decode, pack and unpack."""

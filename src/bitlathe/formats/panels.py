@@ -1,0 +1,146 @@
+"""The layout of a quantized weight in memory: one for every target and route.
+
+A matrix is cut into *panels* of 16 rows and each panel into *blocks* of 32 columns, both padded
+with zeros. A block is a run of 64-byte *lines*. A line gives each of the 16 rows one 32-bit lane
+with four consecutive columns (a *quad*) in its bytes. That is the operand of the byte dot products
+of x86 and Arm, and since a lane is an output, no kernel ever sums across a vector.
+
+Codes under 8 bits are split into *planes* of 4, 2 and 1 bits. A byte of a plane holds that plane
+of several quads, lowest bits first, so a block has exactly as many lines as a code has bits.
+
+    codes    [panel][block][line][16 rows][4 columns]    uint8
+    scaling  [panel][group][part][16 rows]               the format's scale_dtype
+
+The matrices of a stack (experts, convolution groups) follow one another, each with both sections.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from bitlathe.formats.weights import Coded, WeightFormat
+
+PANEL = 16
+BLOCK = 32
+QUAD = 4
+QUADS = BLOCK // QUAD
+LINE = PANEL * QUAD
+
+
+@dataclass(frozen=True)
+class Plane:
+    """Bits `low` to `low + width` of every code. Its lines in a block start at line `low`."""
+
+    low: int
+    width: int
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.width) - 1
+
+    def place(self, quad: int) -> tuple[int, int]:
+        """The line that holds this quad, and the shift within its bytes."""
+        line, shift = divmod(quad * self.width, 8)
+        return self.low + line, shift
+
+
+@cache
+def planes(bits: int) -> tuple[Plane, ...]:
+    widths = [8] * (bits // 8) + [width for width in (4, 2, 1) if bits & width]
+    return tuple(Plane(sum(widths[:index]), width) for index, width in enumerate(widths))
+
+
+@dataclass(frozen=True)
+class Panels:
+    format: WeightFormat
+    shape: tuple[int, ...]  # [*stack, rows, columns]
+
+    @cached_property
+    def matrices(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @cached_property
+    def rows(self) -> int:
+        return self.shape[-2]
+
+    @cached_property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @cached_property
+    def panels(self) -> int:
+        return -(-self.rows // PANEL)
+
+    @cached_property
+    def blocks(self) -> int:
+        return -(-self.columns // BLOCK)
+
+    @cached_property
+    def groups(self) -> int:
+        """Counted over the padding too, so that a kernel may look up any column's scale."""
+        return self.format.groups(self.blocks * BLOCK)
+
+    @cached_property
+    def code_bytes(self) -> int:
+        """Of one matrix; its scaling starts here."""
+        return self.panels * self.blocks * self.format.number.bits * LINE
+
+    @cached_property
+    def matrix_bytes(self) -> int:
+        floats = self.panels * self.groups * self.format.parts * PANEL
+        return self.code_bytes + floats * self.format.scale_dtype.itemsize
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.matrices * self.matrix_bytes
+
+    def pack(self, coded: Coded) -> Tensor:
+        buffer = coded.codes.new_zeros(self.nbytes, dtype=torch.uint8)
+        lines, scaling = self._sections(buffer)
+        spare_rows = self.panels * PANEL - self.rows
+
+        codes = pad(coded.codes, (0, self.blocks * BLOCK - self.columns, 0, spare_rows))
+        quads = codes.reshape(self.matrices, self.panels, PANEL, self.blocks, QUADS, QUAD)
+        for plane in planes(self.format.number.bits):
+            for quad in range(QUADS):
+                line, shift = plane.place(quad)
+                lines[..., line, :] |= (quads[..., quad, :] >> plane.low & plane.mask) << shift
+
+        spare_groups = self.groups - coded.scaling.shape[-2]
+        padded = pad(coded.scaling, (0, 0, 0, spare_groups, 0, spare_rows))
+        scaling.copy_(padded.reshape(scaling.shape))
+        return buffer
+
+    def unpack(self, buffer: Tensor) -> Coded:
+        lines, scaling = self._sections(buffer)
+        quads = buffer.new_zeros(self.matrices, self.panels, PANEL, self.blocks, QUADS, QUAD)
+        for plane in planes(self.format.number.bits):
+            for quad in range(QUADS):
+                line, shift = plane.place(quad)
+                quads[..., quad, :] |= (lines[..., line, :] >> shift & plane.mask) << plane.low
+
+        padded = (*self.shape[:-2], self.panels * PANEL)
+        codes = quads.view(*padded, self.blocks * BLOCK)[..., : self.rows, : self.columns]
+        scaling = scaling.reshape(*padded, self.groups, self.format.parts)
+        groups = self.format.groups(self.columns)
+        return Coded(self.format, codes, scaling[..., : self.rows, :groups, :])
+
+    def unpack_panels(self, buffer: Tensor, panels: Tensor) -> Coded:
+        """The rows of these panels of one matrix, with those that pad the last."""
+        sections = buffer[: self.code_bytes], buffer[self.code_bytes :]
+        picked = [section.view(self.panels, -1)[panels].flatten() for section in sections]
+        return Panels(self.format, (len(panels) * PANEL, self.columns)).unpack(torch.cat(picked))
+
+    def _sections(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the codes and the scaling, each indexed `[matrix, panel, row, ...]`."""
+        format, outer = self.format, (self.matrices, self.panels)
+        matrices = buffer.view(self.matrices, self.matrix_bytes)
+        lines = matrices[:, : self.code_bytes]
+        lines = lines.view(*outer, self.blocks, format.number.bits, PANEL, QUAD)
+        scaling = matrices[:, self.code_bytes :].view(format.scale_dtype)
+        scaling = scaling.view(*outer, self.groups, format.parts, PANEL)
+        return lines.movedim(4, 2), scaling.movedim(4, 2)

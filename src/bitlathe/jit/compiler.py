@@ -1,0 +1,129 @@
+"""From generators to IR, from IR to machine code, and from machine code to addresses."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from bitlathe.jit import cache as disk
+from bitlathe.jit import host
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.settings import verbose
+from bitlathe.jit.targets import Target
+from bitlathe.jit.targets.portable import HOST_ARCHITECTURE
+
+Generator = Callable[[Builder], None]
+
+# Generators unroll and vectorize for themselves, so LLVM only tidies and moves invariants.
+_TUNING = {"loop_unrolling": False, "loop_vectorization": False, "slp_vectorization": False}
+_SPEED_LEVEL = 2
+
+_lock = threading.RLock()
+_loaded: dict[str, Any] = {}  # cache key: the tracker that keeps its code mapped
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock mid-compilation
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@dataclass(frozen=True)
+class Module:
+    """The IR of some functions for one target."""
+
+    target: Target
+    functions: tuple[str, ...]
+    ir: str
+
+    @classmethod
+    def generate(cls, target: Target, generators: Mapping[str, Generator]) -> "Module":
+        definitions, declarations = [], {}
+        for name, generate in generators.items():
+            builder = Builder(target)
+            generate(builder)
+            definitions.append(builder.definition(name))
+            declarations.update(builder.declarations)
+        return cls(target, tuple(generators), "\n".join([*declarations, *definitions]))
+
+    def assembly(self) -> str:
+        with _lock:
+            machine = _machine(self.target)
+            return str(machine.emit_assembly(self._optimized(machine)))
+
+    def machine_code(self) -> bytes:
+        with _lock:
+            machine = _machine(self.target)
+            return bytes(machine.emit_object(self._optimized(machine)))
+
+    def load(self) -> dict[str, int]:
+        """Each function's address, valid for the life of the process."""
+        if reason := host.objection(self.target):
+            raise RuntimeError(f"cannot run {self.target.name} code: {reason}")
+        settings = (llvmlite.__version__, _machine_settings(self.target), _TUNING, _SPEED_LEVEL)
+        key = disk.key_for(repr(settings), self.ir)
+        with _lock:
+            if key not in _loaded:
+                library = llvm.JITLibraryBuilder().add_object_img(self._cached_code(key))
+                for name in self.functions:
+                    library.export_symbol(name)
+                _loaded[key] = library.add_current_process().link(_linker(), key)
+            return {name: _loaded[key][name] for name in self.functions}
+
+    def _cached_code(self, key: str) -> bytes:
+        code = disk.read(key)
+        if code is None:
+            started = time.perf_counter()
+            code = self.machine_code()
+            disk.write(key, code)
+            if verbose():
+                took = f"{time.perf_counter() - started:.3f} s"
+                what = f"{', '.join(self.functions)} for {self.target.name}"
+                print(f"bitlathe: compiled {what} in {took}", file=sys.stderr)
+        return code
+
+    def _optimized(self, machine: Any) -> Any:
+        # A context of its own: the global one belongs to other users of llvmlite, such as numba.
+        module = llvm.parse_assembly(self.ir, context=llvm.create_context())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=_SPEED_LEVEL)
+        for option, value in _TUNING.items():
+            setattr(tuning, option, value)
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+
+def _machine_settings(target: Target) -> tuple[str, str, str]:
+    native = target.architecture == HOST_ARCHITECTURE
+    triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
+    return triple, target.cpu, ",".join(f"+{feature}" for feature in sorted(target.features))
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # `pin` is inline assembly, though empty
+
+
+@cache
+def _machine(target: Target) -> Any:
+    _initialize()
+    triple, cpu, features = _machine_settings(target)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=_SPEED_LEVEL, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _linker() -> Any:
+    """ORC, which reports a bad object or a missing symbol where MCJIT would crash."""
+    _initialize()
+    return llvm.create_lljit_compiler()

@@ -1,0 +1,30 @@
+"""What this processor can run."""
+
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from bitlathe.jit.targets.portable import HOST_ARCHITECTURE
+from bitlathe.jit.targets.target import Target
+
+
+@cache
+def features() -> frozenset[str]:
+    """From the feature list alone: a virtual machine's processor name may promise more."""
+    try:
+        listed = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot ask on this system
+        return frozenset()
+    return frozenset(name for name, present in listed.items() if present)
+
+
+def processor_name() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
+def objection(target: Target) -> str | None:
+    if target.architecture != HOST_ARCHITECTURE:
+        return f"this processor is {HOST_ARCHITECTURE}, not {target.architecture}"
+    if missing := target.features - features():
+        return f"this processor lacks {', '.join(sorted(missing))}"
+    return None

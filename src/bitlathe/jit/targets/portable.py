@@ -1,0 +1,97 @@
+"""Every primitive, defined in generic IR, and the target that uses nothing else.
+
+These definitions are the contract: a target's own version must give the same bits.
+"""
+
+import llvmlite.binding as llvm
+
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.targets.target import Primitive, Target, Tile
+from bitlathe.jit.types import BF16, F16, F32, I16, I32, U16, U32, Type
+from bitlathe.jit.values import Value
+
+
+def _adjacent_products(a: Value, b: Value, wide: Type) -> Value:
+    products = a.to(wide) * b.to(wide)
+    even, odd = (products.shuffle(range(first, a.lanes, 2)) for first in (0, 1))
+    return even + odd
+
+
+def dot2_words(v: Builder, sums: Value, a: Value, b: Value) -> Value:
+    """Add to each I32 lane the products of its two I16 lanes of `a` and `b`."""
+    return sums + _adjacent_products(a, b, I32)
+
+
+def dot2_bytes(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
+    """Add to each I16 lane the products of its two U8 and I8 lanes.
+
+    The caller must prove that a pair of products fits I16: targets may saturate or wrap.
+    """
+    return sums + _adjacent_products(unsigned, signed, I16)
+
+
+def multiply_add(v: Builder, sums: Value, a: Value, b: Value) -> Value:
+    return v.multiply_add(a, b, sums)
+
+
+def pin(v: Builder, value: Value) -> Value:
+    """`value` itself, but computed here: the compiler may not reorder pinned values.
+
+    That stops it from turning a chain of sums into a tree, for which a full tile has no registers.
+    """
+    return value
+
+
+def bf16_to_f32(v: Builder, half: Value) -> Value:
+    return (half.view(U16).to(U32) << 16).view(F32)
+
+
+def f32_to_bf16(v: Builder, value: Value) -> Value:
+    bits = value.view(U32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return v.select(value.differs(value), 0x7FC0, rounded).to(U16).view(BF16)
+
+
+def f16_to_f32(v: Builder, half: Value) -> Value:
+    bits = half.view(U16).to(I32)
+    magnitude = bits & 0x7FFF
+    moved = magnitude << 13
+    normal = moved + v.select(magnitude >= 0x7C00, v.constant(224 << 23, I32), 112 << 23)
+    subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
+    return (v.select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).view(F32)
+
+
+def f32_to_f16(v: Builder, value: Value) -> Value:
+    magnitude = abs(value)
+    bits = magnitude.view(I32)
+    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    # Floats just above 0.5 are 2**-24 apart, as f16 subnormals are, so the addition rounds.
+    subnormal = (magnitude + 0.5).view(I32) - 0x3F000000
+    finite = v.select(magnitude < 2.0**-14, subnormal, v.minimum(normal, 0x7C00))
+    half = v.select(value.differs(value), 0x7E00, finite)
+    return (half | value.view(I32) >> 16 & 0x8000).to(U16).view(F16)
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    "dot2_words": dot2_words,
+    "dot2_bytes": dot2_bytes,
+    "multiply_add": multiply_add,
+    "pin": pin,
+    "bf16_to_f32": bf16_to_f32,
+    "f32_to_bf16": f32_to_bf16,
+    "f16_to_f32": f16_to_f32,
+    "f32_to_f16": f32_to_f16,
+}
+
+HOST_ARCHITECTURE = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+
+PORTABLE = Target(
+    name="portable",
+    architecture=HOST_ARCHITECTURE,
+    cpu="generic",
+    features=frozenset(),
+    vector_bits=128,
+    registers=16,
+    tiles={"dot2_words": Tile(2, 16), "multiply_add": Tile(2, 16)},
+    primitives=PRIMITIVES,
+)

@@ -1,0 +1,1 @@
+"""Private. Kernels, and one best-first table of candidates for each operator."""

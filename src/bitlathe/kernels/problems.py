@@ -1,0 +1,54 @@
+"""What the kernels over quantized weights are asked, and how they are called.
+
+Callers have validated everything: tensors are dense, contiguous, on one device and not empty.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitlathe.formats.names import dtype_name
+from bitlathe.formats.panels import Panels
+from bitlathe.formats.routes import Route
+from bitlathe.formats.weights import WeightFormat
+
+MANY_ROWS = 17  # no choice of kernel tells larger row counts apart
+
+
+@dataclass(frozen=True)
+class LinearProblem:
+    weights: WeightFormat
+    route: Route
+    dtype: torch.dtype  # of the input, the bias and the output
+    device: str
+    rows: int  # at most MANY_ROWS
+
+    def __str__(self) -> str:
+        rows = {1: "1 row", MANY_ROWS: "many rows"}.get(self.rows, f"{self.rows} rows")
+        return (
+            f"{rows} of {dtype_name(self.dtype)} x {self.weights}, "
+            f"route {self.route.name}, on {self.device}"
+        )
+
+
+# (x [..., columns], the weight's buffer, bias, out [..., outputs], rows of x)
+LinearCall = Callable[[Tensor, Tensor, Tensor | None, Tensor, int], None]
+LinearKernel = Callable[[Panels], LinearCall]
+
+
+@dataclass(frozen=True)
+class LookupProblem:
+    """Decode some rows of a weight: an embedding, or with every row, dequantizing."""
+
+    weights: WeightFormat
+    dtype: torch.dtype
+    device: str
+
+    def __str__(self) -> str:
+        return f"rows of {self.weights} as {dtype_name(self.dtype)}, on {self.device}"
+
+
+# (layout, the weight's buffer, int64 row numbers in range or None for all, out [..., columns])
+LookupKernel = Callable[[Panels, Tensor, Tensor | None, Tensor], None]

@@ -1,0 +1,6 @@
+"""Operators on quantized tensors. Only the names in `__all__` are public."""
+
+from bitlathe.ops._embedding import embedding
+from bitlathe.ops._linear import linear
+
+__all__ = ["embedding", "linear"]

@@ -1,0 +1,101 @@
+"""A quantized weight: its description and one packed buffer."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlathe.dispatch import record
+from bitlathe.fit.nearest import fit_nearest
+from bitlathe.formats.canonical import Header, deserialize, serialize
+from bitlathe.formats.names import dtype_name
+from bitlathe.formats.panels import Panels
+from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
+from bitlathe.formats.weights import FLOAT_DTYPES, Coded
+from bitlathe.kernels.lookup import DEQUANTIZE
+from bitlathe.kernels.problems import LookupProblem
+
+
+class QWeight:
+    """A quantized matrix `[outputs, inputs]`, or a stack of them. Make one with `from_float`."""
+
+    def __init__(self, header: Header, buffer: Tensor) -> None:
+        layout = Panels(header.format, header.shape)
+        fits = buffer.dtype == torch.uint8 and buffer.shape == (layout.nbytes,)
+        if not fits or not buffer.is_contiguous():
+            raise ValueError(
+                f"a weight of shape {list(header.shape)} as {header.format} needs {layout.nbytes} "
+                f"contiguous bytes, not {dtype_name(buffer.dtype)} of shape {list(buffer.shape)}"
+            )
+        self._header = header
+        self._layout = layout
+        self._buffer = buffer
+        self._prepared: dict[object, Any] = {}  # operators keep their kernels for this weight here
+
+    @classmethod
+    def from_float(cls, weight: Tensor, scheme: Scheme | str = "int8") -> "QWeight":
+        scheme = as_scheme(scheme)
+        if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
+            found = dtype_name(weight.dtype) if isinstance(weight, Tensor) else type(weight)
+            raise TypeError(f"a weight to quantize must be a float tensor, not {found}")
+        header = Header(tuple(weight.shape), weight.dtype, scheme, weight_format(scheme))
+        one_scale = scheme.group_size == "tensor"
+        return cls._from_coded(header, fit_nearest(weight, header.format, one_scale=one_scale))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._header.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The float type that this weight stands for."""
+        return self._header.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffer.device
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._header.scheme
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    def to(self, device: torch.device | str) -> "QWeight":
+        return QWeight(self._header, self._buffer.to(device))
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The float weight, in `dtype` or else the type it was made from."""
+        problem = LookupProblem(self._header.format, dtype or self.dtype, self.device.type)
+        choice, kernel = DEQUANTIZE.choose(problem)
+        record(choice)
+        out = torch.empty(self.shape, dtype=problem.dtype, device=self.device)
+        kernel(self._layout, self._buffer, None, out)
+        return out
+
+    def __repr__(self) -> str:
+        return f"QWeight({list(self.shape)}, {self._header.format}, {self.nbytes} bytes)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the canonical bytes: the layout in memory is no promise."""
+        return QWeight._from_canonical, (self._to_canonical(),)
+
+    @classmethod
+    def _from_coded(cls, header: Header, coded: Coded) -> "QWeight":
+        with torch.inference_mode(False):  # the buffer must serve inside that mode and outside
+            return cls(header, Panels(header.format, header.shape).pack(coded))
+
+    @classmethod
+    def _from_canonical(cls, data: Tensor) -> "QWeight":
+        return cls._from_coded(*deserialize(data))
+
+    def _to_canonical(self) -> Tensor:
+        return serialize(self._header, self._layout.unpack(self._buffer))
+
+    def _matrix(self, index: int) -> "QWeight":
+        """One matrix of a stack, sharing its bytes."""
+        buffer = self._buffer.view(self._layout.matrices, -1)[index]
+        return QWeight(replace(self._header, shape=self._header.shape[-2:]), buffer)
