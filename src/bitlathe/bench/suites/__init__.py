@@ -1,0 +1,28 @@
+"""The benchmark suites. A suite is one module here: a docstring, and `run(options)`."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from bitlathe.bench.results import Result
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = None  # a hub name or folder, in place of the suite's own
+    patience: float = 1.0  # multiplies the time spent on each measurement
+
+
+def names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def run(name: str, options: Options) -> Iterator[Result]:
+    """Yield a suite's results as they are measured."""
+    suite = importlib.import_module(f"{__name__}.{name}")
+    torch.manual_seed(0)
+    results: Iterator[Result] = torch.no_grad()(suite.run)(options)
+    return results

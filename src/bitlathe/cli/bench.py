@@ -1,0 +1,58 @@
+"""`bitlathe bench`"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from bitlathe.bench import machine, suites
+from bitlathe.bench.results import Result
+from bitlathe.cli import options, output
+from bitlathe.formats.names import look_up
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SUITE]...", help=f"{', '.join(suites.names())}; all by default."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub name or folder, in place of the suite's own model.")
+    ] = None,
+    patience: Annotated[
+        float, typer.Option(min=0, max=100, help="Measure this many times longer.")
+    ] = 1.0,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time bitlathe beside the installed peers."""
+    known = {name: name for name in suites.names()}
+    chosen = [look_up("suite", name, known) for name in names or known]
+    facts = machine.describe()
+    if not as_json:
+        output.show("{threads} threads of {processor}, target {target}".format_map(facts))
+    measured = []
+    for name in chosen:
+        for result in suites.run(name, suites.Options(model, patience)):
+            measured.append({"suite": name, **asdict(result)})
+            if not as_json:
+                _show(name, result)
+    if as_json:
+        output.show_json({"machine": facts, "results": measured})
+
+
+def _show(suite: str, result: Result) -> None:
+    figures = list(dict.fromkeys(name for entry in result.entries for name in entry.figures))
+    rated = any(entry.ratio is not None for entry in result.entries)
+    table = output.table("", result.unit, *(["ratio"] if rated else []), *figures)
+    for entry in result.entries:
+        table.add_row(
+            entry.name,
+            output.number(entry.value),
+            *([f"{entry.ratio:.2f}x"] if rated else []),
+            *(output.figure(n, entry.figures[n]) if n in entry.figures else "" for n in figures),
+        )
+    output.show(f"\n{suite}: {result.work}")
+    output.show(table)
+    for peer, reason in result.skipped.items():
+        output.show(f"skipped {peer}: {reason}")
