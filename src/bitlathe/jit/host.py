@@ -4,8 +4,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.targets.portable import HOST_ARCHITECTURE
-from bitlathe.jit.targets.target import Target
 
 
 @cache
@@ -28,3 +28,7 @@ def objection(target: Target) -> str | None:
     if missing := target.features - features():
         return f"this processor lacks {', '.join(sorted(missing))}"
     return None
+
+
+def best_target() -> Target:
+    return next(target for target in TARGETS.values() if objection(target) is None)

@@ -1,17 +1,68 @@
 """The candidates for `linear`, and what the route `auto` means."""
 
-from bitlathe.dispatch import Candidate, OneOf, Table
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from bitlathe.dispatch import Candidate, OneOf, Requirement, Table, best_target
 from bitlathe.formats.routes import ROUTES, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
+from bitlathe.jit import host
+from bitlathe.jit.targets import TARGETS
+from bitlathe.kernels.cpu import linear as generated
+from bitlathe.kernels.cpu.matmul import FEW_ROWS
+from bitlathe.kernels.cpu.products import products_of
 from bitlathe.kernels.problems import LinearKernel, LinearProblem
 from bitlathe.kernels.reference import linear as reference
+from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
+
+# The routes that an outlier among the activations cannot spoil, fastest first.
+_SAFE_ROUTES = {8: ROUTES["int8_grouped"], 16: ROUTES["int16"], 32: ROUTES["dequantize"]}
+
+
+@dataclass(frozen=True)
+class RowsAtMost:
+    limit: int
+
+    def objection(self, problem: LinearProblem, /) -> str | None:
+        if problem.rows > self.limit:
+            return f"past {self.limit} rows it pays to decode each weight only once"
+        return None
+
+
+def _generated() -> Iterator[Candidate[LinearProblem, LinearKernel]]:
+    steps: dict[str, list[Requirement[LinearProblem]]] = {
+        "few_rows": [RowsAtMost(FEW_ROWS)],
+        "many_rows": [],
+    }
+    for target in TARGETS.values():
+        for product in products_of(target):
+            for step, sizes in steps.items():
+                yield Candidate(
+                    f"linear.{product.name}.{step}.{target.name}",
+                    partial(generated.build, target, product, step),
+                    [ON_CPU, F32_OR_HALF, ExactWith(product), *sizes],
+                    target,
+                )
+
 
 LINEAR: Table[LinearProblem, LinearKernel] = Table(
     "linear",
-    [Candidate("linear.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)])],
+    [*_generated(), Candidate("linear.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)])],
     alternatives={"dtype": FLOAT_DTYPES},
 )
 
 
 def settle_route(name: str, weights: WeightFormat, device: str) -> Route:
-    return ROUTES["int16" if name == "auto" else name]
+    """`auto` is the safe route of the fastest product that can take these weights.
+
+    With generated code off it is what the processor would run, so the reference can check that.
+    """
+    if name != "auto":
+        return ROUTES[name]
+    if device == "cpu":
+        for product in products_of(best_target() or host.best_target()):
+            route = _SAFE_ROUTES[product.activation.bits]
+            if product.objection(weights, route) is None:
+                return route
+    return ROUTES["dequantize"]

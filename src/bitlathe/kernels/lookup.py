@@ -1,17 +1,22 @@
 """The candidates for decoding rows of a weight."""
 
+from functools import partial
+
 from bitlathe.dispatch import Candidate, OneOf, Table
 from bitlathe.formats.weights import FLOAT_DTYPES
+from bitlathe.jit.targets import TARGETS
+from bitlathe.kernels.cpu import lookup as generated
 from bitlathe.kernels.problems import LookupKernel, LookupProblem
 from bitlathe.kernels.reference.lookup import run_lookup
+from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU
 
+_CANDIDATES: list[Candidate[LookupProblem, LookupKernel]] = [
+    *(
+        Candidate(f"lookup.{name}", partial(generated.build, target), [ON_CPU, F32_OR_HALF], target)
+        for name, target in TARGETS.items()
+    ),
+    Candidate("lookup.reference", lambda _: run_lookup, [OneOf("dtype", FLOAT_DTYPES)]),
+]
 
-def _table(op: str) -> Table[LookupProblem, LookupKernel]:
-    reference: Candidate[LookupProblem, LookupKernel] = Candidate(
-        "lookup.reference", lambda _: run_lookup, [OneOf("dtype", FLOAT_DTYPES)]
-    )
-    return Table(op, [reference], alternatives={"dtype": FLOAT_DTYPES})
-
-
-EMBEDDING = _table("embedding")
-DEQUANTIZE = _table("dequantize")
+EMBEDDING = Table("embedding", _CANDIDATES, alternatives={"dtype": FLOAT_DTYPES})
+DEQUANTIZE = Table("dequantize", _CANDIDATES, alternatives={"dtype": FLOAT_DTYPES})

@@ -1,0 +1,138 @@
+"""The loops around the micro-kernel: encoded rows times a packed matrix, into an epilogue.
+
+With few rows, memory is the limit: each weight is decoded in registers as it streams by. With many,
+arithmetic is: a stage of weights is decoded once, and stays in cache while all rows pass over it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from bitlathe.formats.panels import BLOCK, LINE, PANEL
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.scratch import aligned
+from bitlathe.jit.targets import Target, Tile
+from bitlathe.jit.types import F32
+from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.kernels.cpu.activations import EncodedRows
+from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.operands import Decoded, Stage, Staged
+from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.tile import multiply_tile
+
+FEW_ROWS = 4
+BAND_ROWS = 192  # rows that share a stage, at most; their totals share the cache with it
+
+# Given a tile's first output, returns what to do with each row and its vector of F32 totals. The
+# vector is as wide as the tile, so it may reach past the last output.
+Epilogue = Callable[[Value], Callable[[Value, Value], None]]
+
+
+def tile_for(target: Target, arithmetic: Arithmetic) -> Tile:
+    return target.tiles[arithmetic.product.primitive]
+
+
+def thread_scratch_bytes(target: Target, arithmetic: Arithmetic) -> int:
+    outputs = tile_for(target, arithmetic).columns
+    return aligned(Stage(arithmetic, outputs).size) + BAND_ROWS * outputs * F32.size
+
+
+def row_tiles(v: Builder, rows: Value, tallest: int) -> Iterator[tuple[Value, int]]:
+    """Cover `rows` with tiles: yields each height once, inside a loop over its first rows."""
+    done = v.variable(v.index(0))
+    heights = [tallest, *(1 << bit for bit in reversed(range((tallest - 1).bit_length())))]
+    for height in heights:
+        with v.repeat(lambda height=height: done.value + height <= rows):  # type: ignore[misc]
+            yield done.value, height
+            done.value += height
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`rows` of `activations` times `weights` transposed. Each method is one thread's part."""
+
+    v: Builder
+    activations: EncodedRows
+    rows: Value
+    weights: PackedMatrix
+    epilogue: Epilogue
+    scratch: Pointer  # U8, `thread_scratch_bytes` of this thread's own
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.activations.arithmetic
+
+    @property
+    def tile(self) -> Tile:
+        return tile_for(self.v.target, self.arithmetic)
+
+    @property
+    def stripes(self) -> Value:
+        """A stripe is one tile's width of outputs."""
+        return (self.weights.rows + (self.tile.columns - 1)) // self.tile.columns
+
+    def share_few_rows(self) -> None:
+        with self.v.loop(*self.v.share(self.stripes)) as stripe:
+            self.stream_stripe(stripe)
+
+    def share_many_rows(self) -> None:
+        """Threads take runs of stripes; rows are cut finer only if stripes are too few."""
+        v, height = self.v, self.tile.rows
+        wanted = v.maximum(_ceil(self.rows, BAND_ROWS), _ceil(v.threads, self.stripes))
+        band = v.minimum(_ceil(self.rows, wanted * height) * height, BAND_ROWS)
+        with v.loop(*v.share(_ceil(self.rows, band) * self.stripes)) as piece:
+            first_row = piece // self.stripes * band
+            rows = v.minimum(band, self.rows - first_row)
+            self.stage_stripe(piece % self.stripes, first_row, rows)
+
+    def stream_stripe(self, stripe: Value) -> None:
+        v, totals, decoded = self.v, self.scratch.view(F32), self._decoded(stripe)
+        finish = self.epilogue(stripe * self.tile.columns)
+        for row, height in row_tiles(v, self.rows, min(self.tile.rows, FEW_ROWS)):
+            self._clear(totals, height)
+            rows = self._rows(row, height)
+            multiply_tile(v, rows, decoded, totals, v.index(0), self.weights.padded_columns)
+            self._finish(finish, totals, row, height)
+
+    def stage_stripe(self, stripe: Value, first_row: Value, rows: Value) -> None:
+        """At most `BAND_ROWS` rows."""
+        v, outputs, columns = self.v, self.tile.columns, self.weights.padded_columns
+        stage, decoded = Stage(self.arithmetic, outputs), self._decoded(stripe)
+        totals = (self.scratch + aligned(stage.size)).view(F32)
+        finish = self.epilogue(stripe * outputs)
+        with v.loop(0, columns, stage.columns) as first:
+            stop = v.minimum(first + stage.columns, columns)
+            staged = Staged(stage, self.scratch, first, decoded.lanes)
+            staged.fill(v, decoded, stop)
+            for row, height in row_tiles(v, rows, self.tile.rows):
+                own = totals + row * outputs
+                with v.when(first.equals(0)):
+                    self._clear(own, height)
+                # Each tile fetches its own slice of the next stage's weights from memory.
+                fetched = row // self.tile.rows * (stop - first) * (LINE // BLOCK)
+                weights = replace(staged, upcoming=decoded.strips[0].block(stop) + fetched)
+                multiply_tile(v, self._rows(first_row + row, height), weights, own, first, stop)
+                with v.when(stop.equals(columns)):
+                    self._finish(finish, own, first_row + row, height)
+
+    def _decoded(self, stripe: Value) -> Decoded:
+        outputs = self.tile.columns
+        strips = self.weights.strips(self.v, stripe * (outputs // PANEL), outputs)
+        return Decoded(self.arithmetic, strips)
+
+    def _rows(self, first: Value, height: int) -> list[EncodedRows]:
+        top = self.activations.from_row(first)
+        return [top.from_row(row) for row in range(height)]
+
+    def _clear(self, totals: Pointer, height: int) -> None:
+        totals.store(self.v.constant(0, F32, height * self.tile.columns))
+
+    def _finish(
+        self, finish: Callable[[Value, Value], None], totals: Pointer, first: Value, height: int
+    ) -> None:
+        outputs = self.tile.columns
+        with self.v.loop(height) as row:
+            finish(first + row, (totals + row * outputs).load(outputs))
+
+
+def _ceil(amount: Value, unit: Index) -> Value:
+    return (amount + (unit - 1)) // unit

@@ -1,0 +1,142 @@
+"""Where a tile finds its weights: decoded as it goes, or staged once for many tiles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Protocol
+
+from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.types import F32, U32
+from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.cpu.decode import Scaling, Strip, uniform_columns
+from bitlathe.kernels.cpu.products import Arithmetic
+
+_PREFETCH_BYTES = 2048
+_STAGED_BYTES = 16 << 10  # half of a small first-level cache
+
+# From a column within the block and a vector's number to that vector of weights.
+BlockOperands = Callable[[int, int], Value]
+
+
+class Operands(Protocol):
+    """Weights for a tile's outputs, `vectors` registers of `lanes` outputs wide."""
+
+    @property
+    def vectors(self) -> int: ...
+
+    @property
+    def lanes(self) -> int: ...
+
+    def block(self, column: Value) -> BlockOperands: ...
+
+    def scaling(self, column: Value, vector: int) -> Scaling: ...
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Straight from the panels."""
+
+    arithmetic: Arithmetic
+    strips: list[Strip]
+
+    @property
+    def vectors(self) -> int:
+        return len(self.strips)
+
+    @property
+    def lanes(self) -> int:
+        return self.strips[0].lanes
+
+    def block(self, column: Value) -> BlockOperands:
+        format, product = self.arithmetic.weights, self.arithmetic.product
+        for strip in self.strips[:: PANEL // self.lanes]:
+            for line in range(format.number.bits):
+                (strip.block(column) + (_PREFETCH_BYTES + line * LINE)).prefetch()
+        codes = cache(lambda quad, vector: self.strips[vector].codes(column, quad))
+        scaling = cache(lambda within, vector: self.scaling(column + within, vector))
+
+        def operand(within: int, vector: int) -> Value:
+            own_scaling = partial(scaling, within - within % uniform_columns(format), vector)
+            quad, step = divmod(within, QUAD)
+            return product.operand(codes(quad, vector), step, own_scaling, format)
+
+        return operand
+
+    def scaling(self, column: Value, vector: int) -> Scaling:
+        return self.strips[vector].scaling(column)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The size of a buffer of decoded weights: `columns` of them for each of `outputs`."""
+
+    arithmetic: Arithmetic
+    outputs: int
+
+    @property
+    def columns(self) -> int:
+        fitting = _STAGED_BYTES // (self.outputs * self.arithmetic.product.weight.size)
+        span = self.arithmetic.span
+        return max(span, fitting - fitting % span)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.columns * self.outputs * self.arithmetic.product.weight.size
+
+    @property
+    def size(self) -> int:
+        scalings = self.columns // self.arithmetic.segment
+        return self.weight_bytes + scalings * 2 * self.outputs * F32.size
+
+
+@dataclass(frozen=True)
+class Staged:
+    """From a stage that holds the columns from `first` on, in the order that tiles read them."""
+
+    stage: Stage
+    buffer: Pointer  # U8
+    first: Value
+    lanes: int
+    upcoming: Pointer | None = None  # packed lines to prefetch, one for each block read
+
+    @property
+    def vectors(self) -> int:
+        return self.stage.outputs // self.lanes
+
+    def fill(self, v: Builder, source: Operands, stop: Value) -> None:
+        arithmetic = self.stage.arithmetic
+        with v.loop(self.first, stop, BLOCK) as column:
+            operand = source.block(column)
+            for within in range(0, BLOCK, arithmetic.product.depth):
+                for vector in range(self.vectors):
+                    self._weights(column, within, vector).store(operand(within, vector).view(U32))
+        if not arithmetic.is_integer:
+            return
+        with v.loop(self.first, stop, arithmetic.segment) as column:
+            for vector in range(self.vectors):
+                scaling, floats = source.scaling(column, vector), self._floats(column, vector)
+                floats.store(scaling.scale)
+                if scaling.offset is not None:
+                    (floats + self.stage.outputs).store(scaling.offset)
+
+    def block(self, column: Value) -> BlockOperands:
+        if self.upcoming is not None:
+            (self.upcoming + (column - self.first) * (LINE // BLOCK)).prefetch(level=2)
+        weight = self.stage.arithmetic.product.weight
+        return lambda *place: self._weights(column, *place).load(self.lanes).view(weight)
+
+    def scaling(self, column: Value, vector: int) -> Scaling:
+        floats, has_offset = self._floats(column, vector), self.stage.arithmetic.weights.offset
+        offset = (floats + self.stage.outputs).load(self.lanes) if has_offset else None
+        return Scaling(floats.load(self.lanes), offset)
+
+    def _weights(self, column: Value, within: int, vector: int) -> Pointer:
+        per_column = self.stage.outputs * self.stage.arithmetic.product.weight.size
+        block = self.buffer + (column - self.first) * per_column
+        return (block + within * per_column).view(U32) + vector * self.lanes
+
+    def _floats(self, column: Value, vector: int) -> Pointer:
+        segment = (column - self.first) >> self.stage.arithmetic.segment.bit_length() - 1
+        floats = (self.buffer + self.stage.weight_bytes).view(F32)
+        return floats + segment * (2 * self.stage.outputs) + vector * self.lanes
