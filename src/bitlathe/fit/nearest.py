@@ -17,7 +17,7 @@ def fit_nearest(weight: Tensor, format: WeightFormat, *, one_scale: bool = False
         raise ValueError("the weight holds NaN or infinity")
 
     codes, scaling = [], []
-    for chunk in matrix.split(max(1, _CHUNK // columns)):
+    for chunk in torch.split(matrix, max(1, _CHUNK // columns)):
         groups = _grouped(chunk.float(), min(format.group or columns, columns))
         spanned = extremes.expand(len(chunk), 1, 2) if one_scale else groups
         scaling.append(_span(spanned.amin(-1), spanned.amax(-1), format))
@@ -32,7 +32,7 @@ def fit_nearest(weight: Tensor, format: WeightFormat, *, one_scale: bool = False
 def _grouped(matrix: Tensor, size: int) -> Tensor:
     """`[rows, groups, size]`. A short last group repeats its end, which keeps its range."""
     filler = matrix[:, -1:].expand(-1, -matrix.shape[1] % size)
-    return torch.cat([matrix, filler], dim=1).unflatten(1, (-1, size))
+    return torch.cat([matrix, filler], dim=1).view(len(matrix), -1, size)
 
 
 def _span(low: Tensor, high: Tensor, format: WeightFormat) -> Tensor:

@@ -10,6 +10,7 @@ import json
 import math
 import struct
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ class Header:
     def from_json(cls, text: str | bytes) -> "Header":
         try:
             fields = json.loads(text)
-            group = "row" if fields["group"] is None else fields["group"]
+            group: Any = "row" if fields["group"] is None else fields["group"]
             # A scheme checks these three as it would for a user.
             settled = weight_format(
                 Scheme(fields["number"], group_size=group, offset=fields["offset"])

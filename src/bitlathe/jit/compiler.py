@@ -43,7 +43,8 @@ class Module:
 
     @classmethod
     def generate(cls, target: Target, generators: Mapping[str, Generator]) -> "Module":
-        definitions, declarations = [], {}
+        definitions: list[str] = []
+        declarations: dict[str, None] = {}
         for name, generate in generators.items():
             builder = Builder(target)
             generate(builder)

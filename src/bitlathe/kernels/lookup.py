@@ -11,12 +11,10 @@ from bitlathe.kernels.reference.lookup import run_lookup
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU
 
 _CANDIDATES: list[Candidate[LookupProblem, LookupKernel]] = [
-    *(
-        Candidate(f"lookup.{name}", partial(generated.build, target), [ON_CPU, F32_OR_HALF], target)
-        for name, target in TARGETS.items()
-    ),
-    Candidate("lookup.reference", lambda _: run_lookup, [OneOf("dtype", FLOAT_DTYPES)]),
+    Candidate(f"lookup.{name}", partial(generated.build, target), [ON_CPU, F32_OR_HALF], target)
+    for name, target in TARGETS.items()
 ]
+_CANDIDATES += [Candidate("lookup.reference", lambda _: run_lookup, [OneOf("dtype", FLOAT_DTYPES)])]
 
 EMBEDDING = Table("embedding", _CANDIDATES, alternatives={"dtype": FLOAT_DTYPES})
 DEQUANTIZE = Table("dequantize", _CANDIDATES, alternatives={"dtype": FLOAT_DTYPES})

@@ -1,7 +1,7 @@
-"""A linear layer as one native call of two steps: encode the rows, then multiply."""
+"""A linear layer as one native call that encodes the rows, multiplies and adds the bias."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, TYPE_OF, U8, Type
-from bitlathe.jit.values import Value
+from bitlathe.jit.values import Index, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks, row_stride
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import Matmul, thread_scratch_bytes, tile_for
@@ -36,17 +36,27 @@ class LinearSteps:
 
     def module(self, target: Target) -> Module:
         """All steps in one module, so that a new number of rows compiles nothing."""
-        steps = {
-            "encode": self.encode,
-            "few_rows": lambda v: self._matmul(v).share_few_rows(),
-            "many_rows": lambda v: self._matmul(v).share_many_rows(),
-        }
+        steps = {"few_rows": self.few_rows, "encode": self.encode, "many_rows": self.many_rows}
         return Module.generate(target, steps)
 
+    def few_rows(self, v: Builder) -> None:
+        """Each thread encodes all rows for itself, which is quicker than meeting at a barrier."""
+        matmul = self._matmul(v)
+        own = replace(matmul, activations=matmul.activations.from_row(v.thread * matmul.rows))
+        self._encode(own, 0, own.rows)
+        own.share_few_rows()
+
     def encode(self, v: Builder) -> None:
-        x, matmul = ARGUMENTS.pointer(v, "x", self.type), self._matmul(v)
-        columns = matmul.weights.columns
-        with v.loop(*v.share(matmul.rows)) as row:
+        matmul = self._matmul(v)
+        self._encode(matmul, *v.share(matmul.rows))
+
+    def many_rows(self, v: Builder) -> None:
+        self._matmul(v).share_many_rows()
+
+    def _encode(self, matmul: Matmul, first: Index, stop: Value) -> None:
+        v, columns = matmul.v, matmul.weights.columns
+        x = ARGUMENTS.pointer(v, "x", self.type)
+        with v.loop(first, stop) as row:
             encode_row(v, read_blocks(x + row * columns, columns), matmul.activations.from_row(row))
 
     def _matmul(self, v: Builder) -> Matmul:
@@ -80,7 +90,10 @@ def _compiled(steps: LinearSteps, target: Target) -> dict[str, int]:
 def build(target: Target, product: Product, step: str, problem: LinearProblem) -> LinearKernel:
     arithmetic = Arithmetic(problem.weights, problem.route, product)
     functions = _compiled(LinearSteps(arithmetic, TYPE_OF[problem.dtype]), target)
-    program = Program.of(functions["encode"], functions[step])
+    private_rows = step == "few_rows"
+    program = Program.of(
+        *(functions[name] for name in ([step] if private_rows else ["encode", step]))
+    )
     run, steps, pack = program.run, program.steps, ARGUMENTS.pack
     own_bytes = thread_scratch_bytes(target, arithmetic)
 
@@ -91,7 +104,8 @@ def build(target: Target, product: Product, step: str, problem: LinearProblem) -
 
         def call(x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor, rows: int) -> None:
             threads = team_size() if rows > rows_worth_sharing else 1
-            _, memory, _owner = scratch(threads * own_bytes + rows * row_bytes)
+            encoded_rows = threads * rows if private_rows else rows
+            _, memory, _owner = scratch(threads * own_bytes + encoded_rows * row_bytes)
             shift = 0 if bias is None else bias.data_ptr()
             addresses = x.data_ptr(), buffer.data_ptr(), shift, out.data_ptr(), memory
             run(steps, pack(*addresses, rows, outputs, columns), threads)

@@ -12,7 +12,7 @@ from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.decode import Scaling, Strip, uniform_columns
 from bitlathe.kernels.cpu.products import Arithmetic
 
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 1024
 _STAGED_BYTES = 16 << 10  # half of a small first-level cache
 
 # From a column within the block and a vector's number to that vector of weights.
@@ -52,7 +52,7 @@ class Decoded:
         format, product = self.arithmetic.weights, self.arithmetic.product
         for strip in self.strips[:: PANEL // self.lanes]:
             for line in range(format.number.bits):
-                (strip.block(column) + (_PREFETCH_BYTES + line * LINE)).prefetch()
+                (strip.block(column) + (_PREFETCH_BYTES + line * LINE)).prefetch(level=2)
         codes = cache(lambda quad, vector: self.strips[vector].codes(column, quad))
         scaling = cache(lambda within, vector: self.scaling(column + within, vector))
 

@@ -32,9 +32,12 @@ class Sums:
             for row, row_sums in zip(rows, self._sums, strict=True):
                 lane = (row + column).view(F32).load()
                 activations = v.broadcast(lane, self._lanes).view(product.activation)
-                for vector, sums in zip(vectors, row_sums, strict=True):
-                    updated = v.primitive(product.primitive, sums.value, vector, activations)
-                    sums.value = v.primitive("pin", updated)
+                updated = [
+                    v.primitive(product.primitive, sums.value, vector, activations)
+                    for vector, sums in zip(vectors, row_sums, strict=True)
+                ]
+                for sums, value in zip(row_sums, updated, strict=True):
+                    sums.value = v.primitive("pin", value)
 
     def __getitem__(self, place: tuple[int, int]) -> Value:
         row, vector = place

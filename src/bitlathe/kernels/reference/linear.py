@@ -21,7 +21,7 @@ def round_activations(x: Tensor, route: Route) -> Tensor:
         return x.to(wide)
     columns = x.shape[-1]
     size = route.group or columns
-    groups = pad(x.float(), (0, -columns % size)).unflatten(-1, (-1, size))
+    groups: Tensor = pad(x.float(), (0, -columns % size)).unflatten(-1, (-1, size))
     peak = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
     limit = torch.full_like(peak, route.limit)  # a Python number would divide by its reciprocal
     codes = (groups * (limit / peak)).round()
