@@ -22,13 +22,17 @@ _ROUNDER_BITS = 0x4B400000
 
 
 class Builder:
-    """Writes one function, `void name(const int64 *arguments, int64 thread, int64 threads)`."""
+    """Writes one function, which every thread of a team calls with the same arguments.
+
+    void name(const int64 *arguments, int64 thread, int64 threads, int64 *claimed)
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.arguments = Pointer(self, I64, "%arguments")
         self.thread = Value(self, I64, 1, "%thread")
         self.threads = Value(self, I64, 1, "%threads")
+        self._claimed = Pointer(self, I64, "%claimed")  # shared by the team; starts at zero
         self.declarations: dict[str, None] = {}  # in order, so that the text is reproducible
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -98,7 +102,7 @@ class Builder:
     def stack(self, type: Type, elements: int) -> Pointer:
         """A few elements of this thread's stack. Anything large belongs in scratch memory."""
         name = f"%slot{len(self._slots)}"
-        self._slots.append(f"  {name} = alloca {type.spelled(elements)}")
+        self._slots.append(f"  {name} = alloca [{elements} x {type.ir}], align 16")
         return Pointer(self, type, name)
 
     # Arithmetic beyond the operators
@@ -171,6 +175,26 @@ class Builder:
         """Where this thread's even share of `total` items starts and stops."""
         return self.thread * total // self.threads, (self.thread + 1) * total // self.threads
 
+    @contextmanager
+    def claim(self, total: Value, *, at_least: Index = 1) -> Iterator[Value]:
+        """Loop over the items that this thread gets to first. A function can do this once.
+
+        Threads take ever shorter runs, so a slow or busy core holds up no other.
+        """
+        first, length = self.variable(self.index(0)), self.variable(self.index(0))
+
+        def take() -> Value:
+            seen = self.emit(I64, 1, f"load atomic i64, {self._claimed} monotonic, align 8")
+            length.value = self.maximum((total - seen) // (2 * self.threads - 1), at_least)
+            claiming = f"atomicrmw add {self._claimed}, {length.value} monotonic"
+            first.value = self.emit(I64, 1, claiming)
+            return first.value < total
+
+        with self.repeat(take):
+            stop = self.minimum(first.value + length.value, total)
+            with self.loop(first.value, stop) as item:
+                yield item
+
     # Instructions, for values and targets
 
     def write(self, instruction: str) -> None:
@@ -199,7 +223,7 @@ class Builder:
         return self.call(f"llvm.{name}.{type.mangled(lanes)}", type, lanes, *operands)
 
     def definition(self, name: str) -> str:
-        parameters = f"{self.arguments}, {self.thread}, {self.threads}"
+        parameters = f"{self.arguments}, {self.thread}, {self.threads}, {self._claimed}"
         head = f'define void @{name}({parameters}) nounwind "no-builtins" {{'
         return "\n".join([head, *self._slots, *self._lines, "  ret void", "}"])
 

@@ -20,6 +20,9 @@ from bitlathe.jit.types import I32, I64, U8
 
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _PROGRAM = Arguments(*_OPENMP, "steps")  # then a (function, offset) pair for each step
+# A job is its program, arguments and thread count, then the claim counters of even and odd steps.
+_COUNTERS = (16, 32)  # in cache lines of their own
+_JOB_SLOTS = 48
 
 _forked = False
 
@@ -87,19 +90,25 @@ def _generate_worker(v: Builder) -> None:
             v.write(f"call void {runtime('GOMP_barrier')}()")
         step = program + len(_PROGRAM.names) + 2 * index
         function, block = v.pointer(step.load(), U8), arguments + (step + 1).load()
-        v.write(f"call void {function.name}({block}, {thread.value}, {threads.value})")
+        even, odd = (v.index(slot) for slot in _COUNTERS)
+        is_even = (index & 1).equals(0)
+        with v.when(thread.value.equals(0)):  # the next step's counter is idle until the barrier
+            (v.arguments + v.select(is_even, odd, even)).store(v.index(0))
+        claimed = v.arguments + v.select(is_even, even, odd)
+        v.write(f"call void {function.name}({block}, {thread.value}, {threads.value}, {claimed})")
 
 
 def _generate_entry(v: Builder) -> None:
     """Takes the program, the address of the argument blocks, and the number of threads."""
-    job = v.stack(I64, 3)
+    job = v.stack(I64, _JOB_SLOTS)
     for slot, value in enumerate((v.arguments.address, v.thread, v.threads)):
         (job + slot).store(value)
+    (job + _COUNTERS[0]).store(v.index(0))
     with v.when(v.threads > 1):
         parallel = _PROGRAM.pointer(v, "GOMP_parallel", U8)
         v.write(f"call void {parallel.name}(ptr @worker, {job}, {v.threads.to(I32)}, i32 0)")
     with v.when(v.threads <= 1):
-        v.write(f"call void @worker({job}, i64 0, i64 1)")
+        v.write(f"call void @worker({job}, i64 0, i64 1, ptr null)")
 
 
 @cache

@@ -21,6 +21,7 @@ from bitlathe.kernels.cpu.tile import multiply_tile
 
 FEW_ROWS = 4
 BAND_ROWS = 192  # rows that share a stage, at most; their totals share the cache with it
+_SHORTEST_STREAM = 64 << 10  # bytes; prefetching starts afresh with every run that a thread claims
 
 # Given a tile's first output, returns what to do with each row and its vector of F32 totals. The
 # vector is as wide as the tile, so it may reach past the last output.
@@ -71,7 +72,8 @@ class Matmul:
         return (self.weights.rows + (self.tile.columns - 1)) // self.tile.columns
 
     def share_few_rows(self) -> None:
-        with self.v.loop(*self.v.share(self.stripes)) as stripe:
+        shortest = _ceil(self.v.index(_SHORTEST_STREAM), self.weights.panel_bytes)
+        with self.v.claim(self.stripes, at_least=shortest) as stripe:
             self.stream_stripe(stripe)
 
     def share_many_rows(self) -> None:
@@ -79,7 +81,7 @@ class Matmul:
         v, height = self.v, self.tile.rows
         wanted = v.maximum(_ceil(self.rows, BAND_ROWS), _ceil(v.threads, self.stripes))
         band = v.minimum(_ceil(self.rows, wanted * height) * height, BAND_ROWS)
-        with v.loop(*v.share(_ceil(self.rows, band) * self.stripes)) as piece:
+        with v.claim(_ceil(self.rows, band) * self.stripes) as piece:
             first_row = piece // self.stripes * band
             rows = v.minimum(band, self.rows - first_row)
             self.stage_stripe(piece % self.stripes, first_row, rows)
