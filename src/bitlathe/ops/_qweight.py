@@ -29,6 +29,7 @@ class QWeight:
                 f"contiguous bytes, not {dtype_name(buffer.dtype)} of shape {list(buffer.shape)}"
             )
         self._header = header
+        self._description = header.to_json()  # plain text, which a tracer can guard on
         self._layout = layout
         self._buffer = buffer
         self._prepared: dict[object, Any] = {}  # operators keep their kernels for this weight here

@@ -2,16 +2,16 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from bitlathe.formats.panels import BLOCK, PANEL, QUADS, Panels
-from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.targets import Target
-from bitlathe.jit.types import I32, I64, TYPE_OF, U8, U32, Type
+from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8, U32
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip, as_floats, uniform_columns
 from bitlathe.kernels.problems import LookupKernel, LookupProblem
@@ -33,7 +33,8 @@ def decode_block(v: Builder, row: Strip, column: Value) -> Value:
     return as_floats(codes.to(I32), scaling, row.format)
 
 
-def generate(format: WeightFormat, type: Type, v: Builder) -> None:
+def generate(problem: LookupProblem, v: Builder) -> None:
+    format, type, largest = problem.weights, TYPE_OF[problem.dtype], torch.finfo(problem.dtype).max
     count, rows, columns, matrix_bytes = (ARGUMENTS.integer(v, n) for n in ARGUMENTS.names[3:])
     stack, picks = ARGUMENTS.pointer(v, "weight", U8), ARGUMENTS.pointer(v, "picks", I64)
     out = ARGUMENTS.pointer(v, "out", type)
@@ -45,13 +46,14 @@ def generate(format: WeightFormat, type: Type, v: Builder) -> None:
         row = picked.value % rows
         strip = matrix.strip(row // PANEL, row % PANEL, lanes=1)
         with v.loop(0, columns, BLOCK) as column:
-            weights = decode_block(v, strip, column).to(type)
-            (out + index * columns + column).store(weights, count=columns - column)
+            weights = decode_block(v, strip, column)
+            if type != F32:  # a grid may reach just past the largest half; no weight is infinite
+                weights = v.minimum(v.maximum(weights, -largest), largest)
+            (out + index * columns + column).store(weights.to(type), count=columns - column)
 
 
 def module(target: Target, problem: LookupProblem) -> Module:
-    generator = partial(generate, problem.weights, TYPE_OF[problem.dtype])
-    return Module.generate(target, {"lookup": generator})
+    return Module.generate(target, {"lookup": partial(generate, problem)})
 
 
 def build(target: Target, problem: LookupProblem) -> LookupKernel:
