@@ -6,7 +6,6 @@ from bitlathe.jit.targets.target import Target, Tile
 from bitlathe.jit.types import F16, F32, I16, I32
 from bitlathe.jit.values import Value
 
-
 # Pinning the products puts a row's multiplies ahead of its adds, which then take fewer of the
 # multipliers' slots: 4% on Zen 3.
 

@@ -3,6 +3,9 @@
 These definitions are the contract: a target's own version must give the same bits.
 """
 
+from functools import reduce
+from operator import add
+
 import llvmlite.binding as llvm
 
 from bitlathe.jit.builder import Builder
@@ -12,9 +15,9 @@ from bitlathe.jit.values import Value
 
 
 def _adjacent_products(a: Value, b: Value, wide: Type) -> Value:
-    products = a.to(wide) * b.to(wide)
-    even, odd = (products.shuffle(range(first, a.lanes, 2)) for first in (0, 1))
-    return even + odd
+    """Sum the products within each wide lane."""
+    products, ways = a.to(wide) * b.to(wide), wide.bits // a.type.bits
+    return reduce(add, (products.shuffle(range(first, a.lanes, ways)) for first in range(ways)))
 
 
 def dot2_words(v: Builder, sums: Value, a: Value, b: Value) -> Value:
@@ -25,9 +28,24 @@ def dot2_words(v: Builder, sums: Value, a: Value, b: Value) -> Value:
 def dot2_bytes(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
     """Add to each I16 lane the products of its two U8 and I8 lanes.
 
-    The caller must prove that a pair of products fits I16: targets may saturate or wrap.
+    The caller must prove that the U8 are under 128, so that a pair of products fits I16 too:
+    past that, targets differ.
     """
     return sums + _adjacent_products(unsigned, signed, I16)
+
+
+def dot4(v: Builder, sums: Value, a: Value, b: Value) -> Value:
+    """Add to each I32 lane the products of its four bytes: U8 or I8 in `a`, and I8 in `b`."""
+    return sums + _adjacent_products(a, b, I32)
+
+
+def dot8_square(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
+    """Add to lane `2 * i + j` of four the product of half `i` of 16 U8 and half `j` of 16 I8."""
+    for quad in (0, 1):
+        left = unsigned.view(U32).shuffle([quad, quad, quad + 2, quad + 2]).view(unsigned.type)
+        right = signed.view(U32).shuffle([quad, quad + 2, quad, quad + 2]).view(signed.type)
+        sums = dot4(v, sums, left, right)
+    return sums
 
 
 def multiply_add(v: Builder, sums: Value, a: Value, b: Value) -> Value:
@@ -75,6 +93,9 @@ def f32_to_f16(v: Builder, value: Value) -> Value:
 PRIMITIVES: dict[str, Primitive] = {
     "dot2_words": dot2_words,
     "dot2_bytes": dot2_bytes,
+    "dot4_unsigned": dot4,
+    "dot4_signed": dot4,
+    "dot8_square": dot8_square,
     "multiply_add": multiply_add,
     "pin": pin,
     "bf16_to_f32": bf16_to_f32,

@@ -1,0 +1,16 @@
+"""The ways to multiply activations by weights. A target lists a tile for those it is fast at."""
+
+from bitlathe.jit.targets import Target
+from bitlathe.kernels.cpu.products.arithmetic import Arithmetic
+from bitlathe.kernels.cpu.products.bytes import NarrowBytes, SignedBytes, UnsignedBytes
+from bitlathe.kernels.cpu.products.product import Product
+from bitlathe.kernels.cpu.products.wide import Floats, Words
+
+__all__ = ["FLOATS", "NARROW_BYTES", "WORDS", "Arithmetic", "Product", "products_of"]
+
+WORDS, NARROW_BYTES, FLOATS = Words(), NarrowBytes(), Floats()
+_FASTEST_FIRST = (UnsignedBytes(), SignedBytes(), NARROW_BYTES, WORDS, FLOATS)
+
+
+def products_of(target: Target) -> list[Product]:
+    return [product for product in _FASTEST_FIRST if product.primitive in target.tiles]

@@ -1,0 +1,50 @@
+"""The order of a matmul's sums and roundings."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from bitlathe.formats.panels import BLOCK
+from bitlathe.formats.routes import Route
+from bitlathe.formats.weights import WeightFormat
+from bitlathe.kernels.cpu.products.product import Product
+
+LONGEST_SEGMENT = 512  # sums of this many activation codes are still exact in F32
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What a matmul computes for one output, whatever its tiles and threads.
+
+    The columns are cut into *segments*, within which no scale changes and no sum overflows. Each
+    segment's sum is scaled and added to a float total, in order.
+    """
+
+    weights: WeightFormat
+    route: Route
+    product: Product
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.product.sum.is_float
+
+    @cached_property
+    def segment(self) -> int:
+        """A power of two."""
+        capacity = self.product.capacity(self.weights, self.route)
+        longest = min(LONGEST_SEGMENT, 1 << capacity.bit_length() - 1)
+        group = self.weights.group if self.is_integer else None
+        return math.gcd(longest, group or 0, self.route.group or 0)
+
+    @property
+    def span(self) -> int:
+        """The shortest run of whole segments and whole blocks."""
+        return max(self.segment, BLOCK)
+
+    @property
+    def bias_code(self) -> int:
+        return self.product.bias_code(self.weights)
+
+    @property
+    def needs_activation_sums(self) -> bool:
+        return self.is_integer and (self.weights.offset or self.bias_code != 0)

@@ -1,0 +1,70 @@
+"""Products that take a quad of codes as it lies, against 8-bit activations."""
+
+from collections.abc import Callable
+
+from bitlathe.formats.panels import BLOCK
+from bitlathe.formats.routes import Route
+from bitlathe.formats.weights import WeightFormat
+from bitlathe.jit.types import I8, I16, I32, U8
+from bitlathe.jit.values import Value
+from bitlathe.kernels.cpu.decode import Scaling
+from bitlathe.kernels.cpu.products.product import IntegerProduct
+
+
+class UnsignedBytes(IntegerProduct):
+    """A 4-way dot product into 32 bits, with the weights as its unsigned side."""
+
+    name, primitive = "unsigned_bytes", "dot4_unsigned"
+    activation, weight, sum = I8, U8, I32
+
+    def capacity(self, weights: WeightFormat, route: Route) -> int:
+        return 2**24 // (255 * 128)  # the bias code is taken out in F32, which must stay exact
+
+    def bias_code(self, weights: WeightFormat) -> int:
+        return weights.zero_code
+
+    def operand(
+        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
+    ) -> Value:
+        return codes
+
+
+class SignedBytes(UnsignedBytes):
+    """The same where both sides must be signed: codes that need the top bit move down by 128."""
+
+    name, primitive = "signed_bytes", "dot4_signed"
+    weight = I8
+
+    def bias_code(self, weights: WeightFormat) -> int:
+        return weights.zero_code - self._shift(weights)
+
+    def operand(
+        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
+    ) -> Value:
+        return (codes - self._shift(weights)).view(I8)
+
+    def _shift(self, weights: WeightFormat) -> int:
+        return weights.number.top_code & 128
+
+
+class NarrowBytes(UnsignedBytes):
+    """Bytes summed in 16 bits: twice the rate of words, for codes too small to saturate."""
+
+    name, primitive = "narrow_bytes", "dot2_bytes"
+    sum = I16
+
+    def objection(self, weights: WeightFormat, route: Route) -> str | None:
+        if reason := super().objection(weights, route):
+            return reason
+        if self.capacity(weights, route) < BLOCK // 2:
+            return f"codes up to {weights.number.top_code} would soon overflow 16-bit sums"
+        return None
+
+    def capacity(self, weights: WeightFormat, route: Route) -> int:
+        # Each 16-bit lane takes half of the columns. At 4 bits: 16 * 15 * 127 = 30480 fits.
+        return 2 * (32767 // (weights.number.top_code * (route.limit or 1)))
+
+    def total(self, sums: Value) -> Value:
+        v = sums.builder
+        zeros, ones = v.constant(0, I32, sums.lanes // 2), v.constant(1, I16, sums.lanes)
+        return v.primitive("dot2_words", zeros, sums, ones).to(F32)

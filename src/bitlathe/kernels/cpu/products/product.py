@@ -1,0 +1,59 @@
+"""What every way of multiplying has in common.
+
+32 bits of one row's activations are broadcast against a vector with 32 bits of weights for each
+output, and a primitive adds the result to a register of sums.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from bitlathe.formats.panels import QUAD
+from bitlathe.formats.routes import Route
+from bitlathe.formats.weights import WeightFormat
+from bitlathe.jit.types import F32, Type
+from bitlathe.jit.values import Value
+from bitlathe.kernels.cpu.decode import Scaling
+
+
+class Product(ABC):
+    name: str
+    primitive: str
+    activation: Type
+    weight: Type
+    sum: Type
+
+    @property
+    def depth(self) -> int:
+        """Columns that one instruction consumes."""
+        return 32 // self.activation.bits
+
+    @abstractmethod
+    def objection(self, weights: WeightFormat, route: Route) -> str | None: ...
+
+    @abstractmethod
+    def capacity(self, weights: WeightFormat, route: Route) -> int:
+        """Columns that may be summed before the sums have to move on to floats."""
+
+    @abstractmethod
+    def operand(
+        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
+    ) -> Value:
+        """The weights for the instruction that starts `step` columns into the quad `codes`."""
+
+    def bias_code(self, weights: WeightFormat) -> int:
+        """By how much every operand exceeds the weight's integer value."""
+        return 0
+
+    def total(self, sums: Value) -> Value:
+        return sums.to(F32)
+
+
+class IntegerProduct(Product):
+    def objection(self, weights: WeightFormat, route: Route) -> str | None:
+        if route.limit is None:
+            return f"route {route.name} leaves activations in float"
+        if route.limit >= 1 << (self.activation.bits - 1):
+            return f"route {route.name} has activations wider than {self.activation.bits} bits"
+        if (weights.group or QUAD) % QUAD:
+            return f"groups of {weights.group} split the quads that integer products take"
+        return None

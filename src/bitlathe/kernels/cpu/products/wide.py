@@ -1,0 +1,44 @@
+"""Products that widen the codes first, so that they serve any of them."""
+
+from collections.abc import Callable
+
+from bitlathe.formats.routes import Route
+from bitlathe.formats.weights import WeightFormat
+from bitlathe.jit.types import F32, I16, I32
+from bitlathe.jit.values import Value
+from bitlathe.kernels.cpu.decode import Scaling, as_floats, as_words, column_of
+from bitlathe.kernels.cpu.products.product import IntegerProduct, Product
+
+
+class Words(IntegerProduct):
+    """Both sides widened to 16 bits: exact for every code."""
+
+    name, primitive = "words", "dot2_words"
+    activation, weight, sum = I16, I16, I32
+
+    def capacity(self, weights: WeightFormat, route: Route) -> int:
+        # 512 products of -128 and 32767 come to 65536 short of -2**31.
+        return (2**31 - 1) // (weights.largest_magnitude * (route.limit or 1))
+
+    def operand(
+        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
+    ) -> Value:
+        return as_words(codes, step // 2, weights)
+
+
+class Floats(Product):
+    """Weights decoded to F32, scales and all. Serves every format and route."""
+
+    name, primitive = "floats", "multiply_add"
+    activation, weight, sum = F32, F32, F32
+
+    def objection(self, weights: WeightFormat, route: Route) -> str | None:
+        return None
+
+    def capacity(self, weights: WeightFormat, route: Route) -> int:
+        return 256  # short sums lose less to rounding
+
+    def operand(
+        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
+    ) -> Value:
+        return as_floats(column_of(codes, step), scaling(), weights)
