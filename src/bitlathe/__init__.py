@@ -4,10 +4,28 @@ The public interface is what `__all__` lists here, in `bitlathe.nn` and in `bitl
 Every other module and name is private and may change in any release.
 """
 
-from bitlathe import ops
+from bitlathe import nn, ops
 from bitlathe.dispatch import UnsupportedError, explain, limit_isa
 from bitlathe.formats.scheme import Scheme
+from bitlathe.integrations.config import BitlatheConfig
+from bitlathe.models.checkpoints import load, save
+from bitlathe.models.convert import dequantize, quantize
+from bitlathe.models.report import report
 from bitlathe.ops._qweight import QWeight
 
 __version__ = "0.1.0"
-__all__ = ["QWeight", "Scheme", "UnsupportedError", "explain", "limit_isa", "ops"]
+__all__ = [
+    "BitlatheConfig",
+    "QWeight",
+    "Scheme",
+    "UnsupportedError",
+    "dequantize",
+    "explain",
+    "limit_isa",
+    "load",
+    "nn",
+    "ops",
+    "quantize",
+    "report",
+    "save",
+]

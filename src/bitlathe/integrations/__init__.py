@@ -1,0 +1,13 @@
+"""Private. transformers and diffusers. Importing this imports neither."""
+
+from bitlathe.integrations.hooks import LazyLibrary, import_after
+from bitlathe.models.libraries import LIBRARIES
+
+_LIBRARIES = (
+    LazyLibrary("transformers", "modeling_utils.PreTrainedModel", "architectures", extra="hf"),
+    LazyLibrary("diffusers", "models.modeling_utils.ModelMixin", "_class_name", extra="diffusers"),
+)
+
+LIBRARIES.extend(_LIBRARIES)
+for _library in _LIBRARIES:
+    import_after(f"{_library.name}.quantizers.auto", _library.adapter)

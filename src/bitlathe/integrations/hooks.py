@@ -1,0 +1,84 @@
+"""Joining a library only once the user's program imports it, which takes seconds."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from bitlathe.models.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class LazyLibrary:
+    """A `Library` whose work is done by the module of the same name in this package."""
+
+    name: str
+    base_class: str
+    config_key: str  # only its configs have this
+    extra: str
+
+    @property
+    def adapter(self) -> str:
+        return f"{__package__}.{self.name}"
+
+    def owns(self, module: nn.Module) -> bool:
+        path, _, name = f"{self.name}.{self.base_class}".rpartition(".")
+        return isinstance(module, getattr(sys.modules.get(path), name, ()))
+
+    def attach(self, model: nn.Module, recipe: Recipe | None) -> None:
+        import_module(self.adapter).attach(model, recipe)
+
+    def wrote(self, config: dict[str, Any]) -> bool:
+        return self.config_key in config
+
+    def load(self, folder: Path, config: dict[str, Any], trust_remote_code: bool) -> nn.Module:
+        if find_spec(self.name) is None:
+            raise ImportError(
+                f"{folder} holds a {self.name} model: pip install 'bitlathe[{self.extra}]'"
+            )
+        model: nn.Module = import_module(self.adapter).load(folder, config, trust_remote_code)
+        return model
+
+
+def import_after(trigger: str, follower: str) -> None:
+    """Import `follower` as soon as `trigger` has been imported."""
+    if trigger in sys.modules:
+        import_module(follower)
+    else:
+        sys.meta_path.insert(0, _Follower(trigger, follower))
+
+
+@dataclass(frozen=True)
+class _Follower:
+    trigger: str
+    follower: str
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self.trigger:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _FollowedLoader(spec.loader, self.follower)  # type: ignore[assignment]
+        return spec
+
+
+class _FollowedLoader:
+    def __init__(self, loader: Any, follower: str) -> None:
+        self._loader, self._follower = loader, follower
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        import_module(self._follower)

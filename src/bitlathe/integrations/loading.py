@@ -1,0 +1,98 @@
+"""What both libraries need while `from_pretrained` fills a skeleton, one tensor at a time."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitlathe.formats.scheme import Scheme
+from bitlathe.models.checkpoints import note_stored_floats, read_site
+from bitlathe.models.convert import note_reasons, quantize_site, warn_if_mostly_float
+from bitlathe.models.recipe import Recipe, decide, obstacle
+from bitlathe.models.sites import Site, adapt, find_sites
+from bitlathe.nn._state import quantized_parameters
+
+
+class Loading:
+    """With a recipe it quantizes float tensors. Without, it reads a quantized checkpoint."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe | None) -> None:
+        self._model = model
+        sites = find_sites(model)
+        self._decisions = None
+        if recipe is not None:
+            self._decisions = list(zip(sites, decide(model, sites, recipe), strict=True))
+        choices: Sequence[tuple[Site, Scheme | str | None]]
+        choices = self._decisions or [(site, None) for site in sites if not obstacle(site)]
+        self._sites = {
+            place.key: (site, choice)
+            for site, choice in choices
+            if not isinstance(choice, str)
+            for place in site.places
+        }
+
+    def keys(self) -> list[str]:
+        """Of the weights that may end up quantized."""
+        return list(self._sites)
+
+    def wants(self, key: str, value: Tensor | None = None) -> bool:
+        stored_in_float = (
+            self._decisions is None and value is not None and value.dtype != torch.uint8
+        )
+        return key in self._sites and not stored_in_float
+
+    def convert(self, key: str, value: Tensor) -> Tensor:
+        site, scheme = self._sites[key]
+        return read_site(site, value) if scheme is None else quantize_site(site, value, scheme)
+
+    def finish(self) -> None:
+        for module in self._model.modules():
+            if quantized_parameters(module):
+                adapt(module)
+        if self._decisions is None:
+            note_stored_floats(self._model)
+            return
+        decisions = []
+        for site, choice in self._decisions:
+            place = site.main
+            if isinstance(choice, Scheme) and place.attribute not in place.module._parameters:
+                site.assign(quantize_site(site, place.value(), choice))  # it is computed
+            elif isinstance(choice, Scheme) and place.attribute not in quantized_parameters(
+                place.module
+            ):
+                choice = "it is new, so it is left to be trained"
+            decisions.append((site, choice))
+        note_reasons(decisions)
+        warn_if_mostly_float(decisions)
+
+
+def require_safetensors(files: Iterable[Any], folder: str | None = None) -> None:
+    """Refuse pickles, and shards that an index has placed outside the checkpoint's folder."""
+    paths = [Path(file) for file in files]
+    for path in paths:
+        if path.suffix != ".safetensors":
+            raise ValueError(f"{path} is not a safetensors file; a checkpoint holds no others")
+        inside = path.parent == paths[0].parent
+        if folder and Path(folder).is_dir():
+            inside = Path(os.path.normpath(path.absolute())).is_relative_to(
+                os.path.normpath(Path(folder).absolute())
+            )
+        if not inside:
+            raise ValueError(f"the checkpoint's index names {path}, which is outside its folder")
+
+
+def require_no_offload(device_map: object) -> None:
+    places = set(device_map.values()) if isinstance(device_map, Mapping) else set()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise ValueError("quantized weights cannot be offloaded; give a device_map without that")
+
+
+def require_complete(folder: Path, found: Mapping[str, Any]) -> None:
+    """The libraries fill a missing weight with random numbers, and only log it."""
+    for problem, words in (("missing_keys", "is missing"), ("unexpected_keys", "has a stray")):
+        if keys := sorted(found[problem]):
+            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
+            raise ValueError(f"the checkpoint in {folder} {words} {keys[0]}{more}")

@@ -1,0 +1,161 @@
+"""The quantizer behind transformers' `from_pretrained` and `save_pretrained`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.quantizers import auto, base
+
+from bitlathe.integrations.config import BitlatheConfig, config_for
+from bitlathe.integrations.loading import (
+    Loading,
+    require_complete,
+    require_no_offload,
+    require_safetensors,
+)
+from bitlathe.models.convert import dequantize
+from bitlathe.models.folders import METHOD
+from bitlathe.models.recipe import Recipe
+from bitlathe.nn._weight import QuantizedWeight
+
+_Quantizer: Any = base.HfQuantizer  # its signatures change from release to release
+
+
+class _Conversion:
+    """The step of transformers' loader that makes a quantized weight."""
+
+    def __init__(self, loading: Loading) -> None:
+        self.loading = loading
+        self.error: ValueError | None = None
+
+    def __deepcopy__(self, memo: object) -> "_Conversion":
+        return self  # the loader copies its steps for every tensor
+
+    def convert(self, tensors: dict[str, Any], model: Any, **context: Any) -> dict[str, Tensor]:
+        converted = {}
+        for name, value in tensors.items():
+            # Alone, the step gets a pattern for a name. After another step, it gets the key.
+            key = context["full_layer_name"] if len(tensors) == 1 else name
+            converted[key] = value = value[0] if isinstance(value, list) else value
+            if self.loading.wants(key, value):
+                try:
+                    converted[key] = self.loading.convert(key, value)
+                except ValueError as error:  # the loader would bury it in a log; it is raised later
+                    self.error = self.error or error
+                    converted[key] = torch.empty_like(model.get_parameter(key), device="cpu")
+        return converted
+
+
+class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
+    is_trainable = True
+    is_compileable = True
+    _conversion: _Conversion | None = None  # only while loading
+
+    def is_serializable(self, *_: object, **__: object) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
+        require_no_offload(context.get("device_map"))
+        if self.pre_quantized:
+            require_safetensors(context.get("checkpoint_files") or (), model.config.name_or_path)
+        # The skeleton is not tied yet, and a tied weight needs one decision.
+        for target, source in model.all_tied_weights_keys.items():
+            path, _, name = target.rpartition(".")
+            setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
+        recipe = None if self.pre_quantized else self.quantization_config._recipe
+        self._conversion = _Conversion(Loading(model, recipe))
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:
+        if self.pre_quantized or self._conversion is None:
+            return False  # which also has the loader check the shapes of float tensors
+        return self._conversion.loading.wants(param_name)
+
+    def get_quantize_ops(self) -> _Conversion | None:
+        return self._conversion
+
+    def update_weight_conversions(self, conversions: list[Any], *_: object) -> list[Any]:
+        """Checkpoints hold the model's own tensors, so nothing is left to merge or permute."""
+        from transformers.core_model_loading import WeightConverter  # it imports the quantizers
+
+        if not self.pre_quantized or self._conversion is None:
+            return conversions
+        names = sorted({key.rpartition(".")[2] for key in self._conversion.loading.keys()})  # noqa: SIM118
+        steps: Any = [self._conversion]
+        ours = [WeightConverter(f"{re.escape(name)}$", name, steps) for name in names]
+        return [step for step in conversions if not isinstance(step, WeightConverter)] + ours
+
+    def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
+        conversion, self._conversion = self._conversion, None
+        if conversion is not None:
+            if conversion.error is not None:
+                raise conversion.error
+            conversion.loading.finish()
+        attach(model, self.quantization_config._recipe)
+
+    def get_state_dict_and_metadata(self, model: Any, **_: object) -> tuple[Any, dict[str, str]]:
+        """A tied weight is one tensor under each name, so transformers drops the repeats."""
+        state = model.state_dict(keep_vars=True)
+        weights = {id(v): v for v in state.values() if isinstance(v, QuantizedWeight)}
+        stored = {key: weight._qweight._to_canonical() for key, weight in weights.items()}
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                state[key] = stored[id(value)] if id(value) in stored else value.detach()
+        return state, {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        model = dequantize(model)
+        return model if dtype is None else model.to(dtype)
+
+
+def attach(model: Any, recipe: Recipe | None) -> None:
+    # `is_quantized` stays unset: with it transformers refuses casts, which are fine here.
+    vars(model).pop("is_quantized", None)
+    family: list[Any] = [m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)]
+    if recipe is None:
+        if isinstance(getattr(model, "hf_quantizer", None), BitlatheQuantizer):
+            for member in family:
+                for name in ("hf_quantizer", "quantization_method", "_weight_conversions"):
+                    vars(member).pop(name, None)
+                for name in ("quantization_config", "_is_quantized"):
+                    vars(member.config).pop(name, None)
+        return
+    model.config.quantization_config = config = config_for(recipe)
+    for member in family:
+        if member.config is model.config:
+            member.hf_quantizer = BitlatheQuantizer(config)
+            member.quantization_method = config.quant_method
+            member._weight_conversions = []  # bytes cannot be split as the original tensors were
+
+
+def load(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    model, found = _model_class(folder, config, trust_remote_code).from_pretrained(
+        folder, use_safetensors=True, output_loading_info=True, trust_remote_code=trust_remote_code
+    )
+    require_complete(folder, found)
+    return model
+
+
+def _model_class(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    names, remote = config["architectures"], config.get("auto_map")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    entries = remote.items() if isinstance(remote, dict) else ()
+    loaders = [key for key, code in entries if str(code).endswith(f".{name}")]
+    loaders = [key for key in loaders if key.startswith("AutoModel") and hasattr(transformers, key)]
+    if loaders and trust_remote_code:
+        return getattr(transformers, loaders[0])
+    known = getattr(transformers, name, None)
+    if isinstance(known, type) and issubclass(known, transformers.PreTrainedModel):
+        return known
+    if loaders:
+        raise ValueError(
+            f"{folder} needs its own Python code for {name}; if you trust it, pass "
+            "trust_remote_code=True (--trust-remote-code on the command line)"
+        )
+    raise ValueError(f"transformers has no model class {name!r}; build it and pass it as `model=`")
+
+
+auto.AUTO_QUANTIZER_MAPPING[METHOD] = BitlatheQuantizer
+auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = BitlatheConfig

@@ -1,0 +1,1 @@
+"""Private. Whole models: convert, report, checkpoints."""

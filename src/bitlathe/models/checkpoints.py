@@ -1,0 +1,211 @@
+"""Saving and loading. docs/checkpoints.md describes the files."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol, overload
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from bitlathe.formats.names import dtype_name
+from bitlathe.formats.scheme import Scheme
+from bitlathe.models import folders
+from bitlathe.models.convert import REASONS, Model, tell_libraries
+from bitlathe.models.folders import Folder
+from bitlathe.models.libraries import LIBRARIES, library_of
+from bitlathe.models.recipe import Recipe, default_skip, obstacle
+from bitlathe.models.sites import Site, find_sites
+from bitlathe.nn._weight import QuantizedWeight, as_parameter, weight_from_bytes
+
+
+class Extra(Protocol):
+    def save_pretrained(self, folder: str, /) -> object: ...
+
+
+def save(
+    model: nn.Module, folder: Folder, *, overwrite: bool = False, extras: Iterable[Extra] = ()
+) -> None:
+    """Write the model to `folder`, which must be new or empty. A failed save changes nothing.
+
+    Args:
+        overwrite: Replace a checkpoint that is already there. Its other files are kept.
+        extras: Tokenizers and the like, whose `save_pretrained` is part of the same save.
+    """
+    recipe = _recipe_of(find_sites(model))
+    for key, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor):
+            raise ValueError(f"cannot save {key}: a checkpoint holds only tensors")
+        if value.is_meta:
+            raise ValueError(f"cannot save {key}: it is on the meta device, so it has no values")
+    with folders.staged(folder, overwrite=overwrite) as staging:
+        try:
+            if library := library_of(model):
+                if getattr(model, "quantization_method", None) != folders.METHOD:
+                    library.attach(model, recipe)
+                model.save_pretrained(staging)  # type: ignore[operator]
+            else:
+                save_file(_tensors_of(model), staging / folders.WEIGHTS, metadata={"format": "pt"})
+                config = {"quantization_config": folders.quantization_config(recipe)}
+                (staging / folders.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        except SafetensorError as error:
+            raise OSError(f"cannot write the weights to {folder}: {error}") from error
+        for extra in extras:
+            extra.save_pretrained(str(staging))
+
+
+@overload
+def load(folder: Folder, model: Model, *, trust_remote_code: bool = False) -> Model: ...
+@overload
+def load(folder: Folder, model: None = None, *, trust_remote_code: bool = False) -> Any: ...
+def load(
+    folder: Folder, model: nn.Module | None = None, *, trust_remote_code: bool = False
+) -> nn.Module:
+    """Read a checkpoint. The folder is enough for a transformers or diffusers model.
+
+    Args:
+        model: For any other, a model of the same architecture to load into, which is returned.
+            It may be on the meta device. If the checkpoint does not fit, it is left unchanged.
+        trust_remote_code: Allow Python code that the checkpoint names to run.
+    """
+    path = Path(folder)
+    config = folders.read_config(path)
+    recipe = folders.recipe_in(config["quantization_config"])
+    files = folders.weight_files(path)
+    if model is not None:
+        _load_into(model, files)
+        tell_libraries(model, recipe)
+        return model
+    for file in files:
+        _open(file)
+    for library in LIBRARIES:
+        if library.wrote(config):
+            return library.load(path, config, trust_remote_code)
+    raise ValueError(
+        f"{path} does not describe its architecture; build the model and pass it as `model=`"
+    )
+
+
+def read_site(site: Site, data: Tensor, dtype: torch.dtype | None = None) -> QuantizedWeight:
+    """The stored weight of `site`, standing for `dtype` or else the type of the weight there."""
+    try:
+        weight = weight_from_bytes(data, site.arrangement())
+    except ValueError as error:
+        raise ValueError(f"cannot load {site.main.key}: {error}") from None
+    current = site.main.value()
+    device = weight.device if current.is_meta else current.device
+    return as_parameter(weight._converted(dtype or current.dtype, device))
+
+
+def note_stored_floats(model: nn.Module) -> None:
+    for site in find_sites(model):
+        place = site.main
+        if not isinstance(place.value(), QuantizedWeight):
+            reason = obstacle(site) or default_skip(site) or "the checkpoint has it in float"
+            vars(place.module).setdefault(REASONS, {})[place.attribute] = reason
+
+
+def _recipe_of(sites: list[Site]) -> Recipe:
+    """For the config's readers: the scheme that most layers have. Each weight states its own."""
+    values = (site.main.value() for site in sites)
+    schemes = Counter(v._qweight.scheme for v in values if isinstance(v, QuantizedWeight))
+    return Recipe(max(schemes, key=schemes.__getitem__, default=Scheme()))
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """The state as plain tensors that share no memory. A tied one keeps only its first name."""
+    tensors, seen, storages = {}, set(), set()
+    for key, value in model.state_dict(keep_vars=True).items():
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, QuantizedWeight):
+            tensors[key] = value._qweight._to_canonical().cpu()
+            continue
+        storage = value.untyped_storage().data_ptr()
+        tensors[key] = value.detach().to("cpu", copy=storage in storages).contiguous()
+        storages.add(storage)
+    return tensors
+
+
+def _open(file: Path) -> Any:
+    """safetensors checks every size and offset in the header against the file."""
+    try:
+        return safe_open(file, framework="pt")
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged or cut short: {error}") from error
+
+
+def _stored_tensors(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
+    for file in files:
+        with _open(file) as tensors:
+            yield from ((key, tensors.get_tensor(key)) for key in tensors.offset_keys())
+
+
+def _load_into(model: nn.Module, files: list[Path]) -> None:
+    """Read and check everything, and only then change the model."""
+    sites = {place.key: site for site in find_sites(model) for place in site.places}
+    state = model.state_dict(keep_vars=True)
+    quantized: dict[str, QuantizedWeight] = {}
+    plain: dict[str, Tensor] = {}
+    for key, data in _stored_tensors(files):
+        if key in sites and data.dtype == torch.uint8 and not obstacle(sites[key]):
+            quantized[key] = read_site(sites[key], data)
+        else:
+            _require_fit(key, data, state.get(key))
+            plain[key] = data
+    _require_complete(model, state, [sites[key] for key in quantized], plain)
+
+    for key, weight in quantized.items():
+        sites[key].assign(weight)
+    for key, data in plain.items():
+        _assign(state[key], data, sites.get(key))
+    note_stored_floats(model)
+
+
+def _require_fit(key: str, data: Tensor, target: object) -> None:
+    if not isinstance(target, Tensor):
+        raise ValueError(f"the checkpoint has {key}, which the model has no place for")
+    if nn.parameter.is_lazy(target):
+        raise ValueError(f"cannot load {key}: run the model once, so that its lazy layers exist")
+    if data.shape != target.shape or data.is_floating_point() != target.is_floating_point():
+        raise ValueError(
+            f"cannot load {key}: size mismatch: the checkpoint has {dtype_name(data.dtype)} "
+            f"{list(data.shape)} and the model {dtype_name(target.dtype)} {list(target.shape)}"
+        )
+
+
+def _require_complete(
+    model: nn.Module, state: dict[str, Any], quantized: list[Site], plain: dict[str, Tensor]
+) -> None:
+    filled = {id(state[key]) for key in plain}
+    spared = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    for place in (place for site in quantized for place in site.places):
+        spared.update(place.state_keys(state))
+    missing = [key for key, value in state.items() if id(value) not in filled and key not in spared]
+    if missing:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise ValueError(f"the checkpoint is missing {missing[0]}{more}, which the model needs")
+    for key, buffer in model.named_buffers():
+        if buffer.is_meta and id(buffer) not in filled and key not in spared:
+            raise ValueError(
+                f"the buffer {key} is on the meta device and checkpoints do not hold it; "
+                "build the model with real buffers"
+            )
+
+
+def _assign(target: Tensor, data: Tensor, site: Site | None) -> None:
+    """Fill `target` itself, so that whatever shares it follows. The data may be a mapped file."""
+    if isinstance(target, QuantizedWeight) and site is not None:
+        site.assign(nn.Parameter(data.to(target, copy=True)))
+    elif target.is_meta:
+        values = data.to(target.dtype, copy=True)
+        is_parameter = isinstance(target, nn.Parameter)
+        swap = nn.Parameter(values, target.requires_grad) if is_parameter else values
+        torch.utils.swap_tensors(target, swap)
+    else:
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(data)

@@ -1,0 +1,151 @@
+"""Quantizing a model's weights in place, and turning them back to float."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from bitlathe.formats.scheme import Scheme
+from bitlathe.models.kinds import SWAPS
+from bitlathe.models.libraries import library_models
+from bitlathe.models.recipe import BY_REQUEST, Layers, Recipe, decide
+from bitlathe.models.sites import Site, adapt, find_sites
+from bitlathe.nn._state import remove_state_hooks
+from bitlathe.nn._weight import QuantizedWeight, quantize_weight
+
+Model = TypeVar("Model", bound=nn.Module)
+Progress = Callable[
+    [str, int, int], None
+]  # the layer just done, how many are done, and of how many
+
+REASONS = "_bitlathe_reasons"  # on a module: why each of its weights stayed float
+
+
+def quantize(model: Model, scheme: Scheme | str = "int8", *, layers: Layers | None = None) -> Model:
+    """Quantize the model's weights in place, and return it. If this fails, nothing has changed.
+
+    A bare `Linear` or `Embedding` is left as it is, and its replacement is returned.
+
+    Args:
+        scheme: For every layer. Under 8 bits, embeddings and the output head get int8 instead.
+        layers: Glob patterns on module names, each mapped to a scheme or to None for float.
+            The first match wins.
+    """
+    return quantize_model(model, scheme, layers=layers)
+
+
+def quantize_model(
+    model: Model,
+    scheme: Scheme | str = "int8",
+    layers: Layers | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    recipe = Recipe.of(scheme, layers)
+    model = _detached_if_bare(model)
+    sites = find_sites(model)
+    decisions = list(zip(sites, decide(model, sites, recipe), strict=True))
+    work = [(site, choice) for site, choice in decisions if isinstance(choice, Scheme)]
+
+    weights = []
+    for site, choice in work:
+        weights.append(quantize_site(site, site.main.value(), choice))
+        if progress is not None:
+            progress(site.main.name, len(weights), len(work))
+    warn_if_mostly_float(decisions)  # before any change: a warning can be made an error
+
+    for (site, _), weight in zip(work, weights, strict=True):
+        site.assign(weight)
+    note_reasons(decisions)
+    tell_libraries(model, recipe)
+    return model
+
+
+def dequantize(model: Model) -> Model:
+    """Give every quantized layer a float weight again, in place, and return the model.
+
+    The new weights are trainable. A bare layer is left as it is, and its replacement is returned.
+    """
+    model = _detached_if_bare(model)
+    for site in find_sites(model):
+        weight = site.main.value()
+        if isinstance(weight, QuantizedWeight):
+            with torch.inference_mode(False):
+                site.assign(nn.Parameter(weight.dequantize().contiguous()))
+    for module in model.modules():
+        vars(module).pop(REASONS, None)
+    for library, owned in library_models(model):
+        library.attach(owned, None)
+    return model
+
+
+def quantize_site(site: Site, value: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """Quantize `value` as the weight of `site`. Errors name the layer."""
+    try:
+        if isinstance(value, QuantizedWeight):
+            if value._qweight.scheme == scheme:
+                return value
+            raise ValueError(
+                f"it is already quantized as {value._qweight._header.format}; start from the "
+                "float model, or call bitlathe.dequantize first and accept a second rounding"
+            )
+        if value.is_meta:
+            raise ValueError("its weight is on the meta device, so it has no values")
+        if value.shape != site.arrangement().shape:
+            needed = list(site.arrangement().shape)
+            raise ValueError(f"size mismatch: its weight is {list(value.shape)}, not {needed}")
+        return quantize_weight(value, scheme, site.arrangement())
+    except ValueError as error:
+        raise ValueError(f"cannot quantize {site.main.name}: {error}") from None
+
+
+def note_reasons(decisions: list[tuple[Site, Scheme | str]]) -> None:
+    for site, choice in decisions:
+        if isinstance(choice, str):
+            vars(site.main.module).setdefault(REASONS, {})[site.main.attribute] = choice
+
+
+def warn_if_mostly_float(decisions: list[tuple[Site, Scheme | str]]) -> None:
+    left, total = {}, 0
+    for site, choice in decisions:
+        value = site.main.value()
+        if choice != BY_REQUEST and not nn.parameter.is_lazy(value):
+            total += value.numel()
+            if isinstance(choice, str) and not isinstance(value, QuantizedWeight):
+                left[site.main.name] = value.numel(), choice
+    count = sum(size for size, _ in left.values())
+    if 2 * count > total:
+        largest = max(left, key=left.__getitem__)
+        warnings.warn(
+            f"{count / total:.0%} of the model's weights stayed float. The largest is {largest}: "
+            f"{left[largest][1]}. bitlathe.report(model) gives every reason.",
+            stacklevel=4,
+        )
+    elif not total and not any(choice == BY_REQUEST for _, choice in decisions):
+        warnings.warn("the model stayed float: it has no weights to quantize", stacklevel=4)
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(parameter, QuantizedWeight) for parameter in model.parameters())
+
+
+def tell_libraries(model: nn.Module, recipe: Recipe) -> None:
+    for library, owned in library_models(model):
+        if is_quantized(owned):
+            library.attach(owned, recipe)
+
+
+def _detached_if_bare(model: Model) -> Model:
+    """For a bare layer, a copy with the same weight and hooks that can be changed freely."""
+    if type(model) not in (*SWAPS, *SWAPS.values()):
+        return model
+    layer = copy.copy(model)
+    vars(layer).update({k: v.copy() for k, v in vars(model).items() if isinstance(v, dict | set)})
+    for name, parameter in model._parameters.items():
+        if name != "weight":
+            layer._parameters[name] = copy.deepcopy(parameter)
+    remove_state_hooks(layer)  # they are bound to the original
+    adapt(layer)
+    return layer

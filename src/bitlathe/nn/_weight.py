@@ -1,0 +1,198 @@
+"""A quantized weight that still looks like a float tensor.
+
+Handlers meet it at two levels. `_functions.py` catches whole calls such as `F.linear`, which is
+the cheap way. `_operators.py` sees whatever torch's own code does with it, and decodes the weight
+for any operator that it has no better answer to.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from bitlathe.formats.canonical import read_header
+from bitlathe.formats.scheme import Scheme
+from bitlathe.ops._qweight import QWeight
+from bitlathe.ops._registry import DEQUANTIZE_OP, header_of
+
+Handler = Callable[..., Any]  # returns NotImplemented to decline
+FUNCTIONS: dict[object, Handler] = {}
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a layer's weight becomes `[*stack, outputs, inputs]`: permute by `axes`, then reshape."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    stored: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], *, transposed: bool = False) -> "Arrangement":
+        """Matrices as they stand, or with their last two axes swapped."""
+        *stack, outputs, inputs = range(len(shape))
+        axes = (*stack, inputs, outputs) if transposed else (*stack, outputs, inputs)
+        return cls(tuple(shape), axes, tuple(shape[axis] for axis in axes))
+
+    def to_stored(self, weight: Tensor) -> Tensor:
+        return weight.permute(self.axes).reshape(self.stored)
+
+    def to_logical(self, stored: Tensor) -> Tensor:
+        permuted = stored.reshape([self.shape[axis] for axis in self.axes])
+        return permuted.permute([self.axes.index(axis) for axis in range(len(self.axes))])
+
+    def permuted(self, order: list[int]) -> "Arrangement":
+        shape = tuple(self.shape[axis] for axis in order)
+        return Arrangement(shape, tuple(order.index(axis) for axis in self.axes), self.stored)
+
+
+class QuantizedWeight(Tensor):
+    """A read-only tensor with a layer's shape and float type, around one `QWeight`."""
+
+    _qweight: QWeight
+    _arrangement: Arrangement
+    _error: float | None  # relative to the float weight, where that was seen
+    _parts: dict[tuple[int, int | None], QWeight]  # matrices of a stack, shared with views
+    # These three repeat the above in terms that TorchDynamo can follow.
+    _packed: Tensor
+    _description: str
+    _matrix_axes: tuple[int, ...] | None  # None unless it is one matrix, transposed or not
+
+    _dispatch: ClassVar[Handler]
+
+    def __new__(
+        cls, qweight: QWeight, arrangement: Arrangement, error: float | None = None
+    ) -> "QuantizedWeight":
+        with torch.inference_mode(False):  # it must serve inside that mode and outside
+            return Tensor._make_wrapper_subclass(
+                cls, arrangement.shape, dtype=qweight.dtype, device=qweight.device
+            )
+
+    def __init__(
+        self, qweight: QWeight, arrangement: Arrangement, error: float | None = None
+    ) -> None:
+        self._hold(qweight, arrangement, error)
+
+    def _hold(self, qweight: QWeight, arrangement: Arrangement, error: float | None) -> None:
+        self._qweight, self._arrangement, self._error = qweight, arrangement, error
+        self._parts = {}
+        self._packed, self._description = qweight._buffer, qweight._description
+        is_matrix = len(arrangement.shape) == len(arrangement.stored) == 2
+        self._matrix_axes = arrangement.axes if is_matrix else None
+
+    def _become(self, other: "QuantizedWeight") -> None:
+        """Take the numbers of a weight of the same shape. Layers that share this one follow."""
+        other = other._converted(self.dtype, self.device)
+        self._hold(other._qweight, other._arrangement, other._error)
+
+    def _viewed(self, arrangement: Arrangement) -> "QuantizedWeight":
+        view = QuantizedWeight(self._qweight, arrangement, self._error)
+        view._parts = self._parts
+        return view
+
+    def _converted(
+        self, dtype: torch.dtype, device: torch.device, *, copy: bool = False
+    ) -> "QuantizedWeight":
+        """A cast changes only the type that the weight stands for: scales keep their precision."""
+        with torch.inference_mode(False):
+            buffer = self._packed.to(device, copy=copy)
+        qweight = QWeight(replace(self._qweight._header, dtype=dtype), buffer)
+        return QuantizedWeight(qweight, self._arrangement, self._error)
+
+    def _matrices(self, start: int, stop: int | None = None) -> QWeight:
+        """Entry `start` of the stack's first axis, or its entries up to `stop`."""
+        part = self._parts.get((start, stop))
+        if part is None:
+            count, *rest = self._arrangement.stored
+            entries = self._packed.view(count, -1)[start : stop or start + 1]
+            shape = tuple(rest) if stop is None else (stop - start, *rest)
+            part = QWeight(replace(self._qweight._header, shape=shape), entries.flatten())
+            if type(entries) is Tensor and not torch._C._len_torch_dispatch_stack():
+                self._parts[start, stop] = part  # a tracer must see the slice made every time
+        return part
+
+    def dequantize(self) -> Tensor:
+        """The weight as an ordinary tensor."""
+        stored = DEQUANTIZE_OP(self._packed, self._description, self._qweight.dtype)
+        return self._arrangement.to_logical(stored)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedWeight({list(self.shape)}, {self._qweight._header.format}, {self.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        copy = self._converted(self.dtype, self.device, copy=True)
+        return as_parameter(copy) if isinstance(self, torch.nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return _unpickle, (self._qweight, self._arrangement, self._error, is_parameter)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, Arrangement]]:
+        return ["_packed"], (self._description, self._arrangement)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[str, Arrangement], size: object, stride: object
+    ) -> "QuantizedWeight":
+        description, arrangement = context
+        return QuantizedWeight(QWeight(header_of(description), inner["_packed"]), arrangement)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in FUNCTIONS:
+                result = FUNCTIONS[func](*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls._dispatch(func, args, kwargs or {})
+
+
+def as_parameter(weight: QuantizedWeight) -> QuantizedWeight:
+    """Make `weight` pass for a frozen `nn.Parameter`, which is a mark on a tensor subclass."""
+    weight._is_param = True
+    return weight
+
+
+def _unpickle(
+    qweight: QWeight, arrangement: Arrangement, error: float | None, is_parameter: bool
+) -> QuantizedWeight:
+    weight = QuantizedWeight(qweight, arrangement, error)
+    return as_parameter(weight) if is_parameter else weight
+
+
+def quantize_weight(weight: Tensor, scheme: Scheme, arrangement: Arrangement) -> QuantizedWeight:
+    stored = arrangement.to_stored(weight.detach())
+    qweight = QWeight.from_float(stored, scheme)
+    return as_parameter(QuantizedWeight(qweight, arrangement, _relative_error(qweight, stored)))
+
+
+def weight_from_bytes(data: Tensor, arrangement: Arrangement) -> QuantizedWeight:
+    """Read a weight as state dicts hold it. Its shape is checked before anything is allocated."""
+    shape = read_header(data)[0].shape
+    if shape != arrangement.stored:
+        raise ValueError(
+            f"size mismatch: the stored weight has shape {list(shape)}, "
+            f"and the layer needs {list(arrangement.stored)}"
+        )
+    return as_parameter(QuantizedWeight(QWeight._from_canonical(data), arrangement))
+
+
+def _relative_error(qweight: QWeight, original: Tensor) -> float:
+    """The root mean square of the error over that of the weight."""
+    peak = max(abs(float(extreme)) for extreme in original.aminmax())
+    if not peak:
+        return 0.0
+    squares = torch.zeros(2, dtype=torch.float64, device=original.device)
+    decoded = qweight.dequantize(torch.float32).flatten(0, -2)
+    rows = max(1, (1 << 18) // decoded.shape[1])
+    for ours, theirs in zip(decoded.split(rows), original.flatten(0, -2).split(rows), strict=True):
+        scaled = theirs.float() / peak  # squares of the largest weights would overflow
+        squares += torch.stack([ours.div_(peak).sub_(scaled).norm(), scaled.norm()]).square()
+    return float((squares[0] / squares[1]).sqrt())

@@ -1,0 +1,75 @@
+"""Telling tensors that a kernel may read from those that must go through torch's dispatcher."""
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from bitlathe.ops._qweight import QWeight
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values lie in order at its address."""
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        return False
+    try:
+        # Without memory (meta, or freed by a sharding library), an address is only the offset.
+        return (
+            tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+            and tensor.is_contiguous()
+            and not (tensor.is_neg() or tensor.is_nested)
+        )
+    except RuntimeError:  # sparse and functorch tensors have no address
+        return False
+
+
+def is_observed() -> bool:
+    """Whether a tracer or a transform needs to see every operator."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def readable(name: str, tensor: Tensor) -> Tensor:
+    """`tensor` as a kernel can read it. For operators' implementations, below the dispatcher."""
+    needed = tensor.storage_offset() + 1
+    needed += sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and tensor.untyped_storage().nbytes() < needed * tensor.itemsize:
+        raise ValueError(f"the {name} has no memory: its storage was freed")
+    return tensor.resolve_neg().contiguous()
+
+
+def autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    if x.is_meta or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"the {name} must be a tensor, not {type(value).__name__}")
+
+
+def require_qweight(weight: object) -> None:
+    if not isinstance(weight, QWeight):
+        raise TypeError(
+            f"the weight must be a bitlathe.QWeight, not {type(weight).__name__}; "
+            "QWeight.from_float makes one"
+        )
+
+
+def require_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"the {name} is on {tensor.device} and the weight is on {device}")
