@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
-from bitlathe.jit.types import I8, I16, I32, U8
+from bitlathe.jit.types import F32, I8, I16, I32, U8
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.decode import Scaling
 from bitlathe.kernels.cpu.products.product import IntegerProduct
