@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Unit:
     name: str
+    size: float = 1.0  # in seconds, bytes or tokens
     more_is_better: bool = False
 
 
-MICROSECONDS = Unit("us")
-MILLISECONDS = Unit("ms")
+MICROSECONDS = Unit("us", 1e-6)
+MILLISECONDS = Unit("ms", 1e-3)
 SECONDS = Unit("s")
-MEGABYTES = Unit("MB")
-GIGABYTES_PER_SECOND = Unit("GB/s", more_is_better=True)
+MEGABYTES = Unit("MB", 1e6)
+GIGABYTES_PER_SECOND = Unit("GB/s", 1e9, more_is_better=True)
 TOKENS_PER_SECOND = Unit("tokens/s", more_is_better=True)
 
 Figures = Mapping[str, float]  # by name, such as {"cosine": 0.999}
@@ -45,12 +46,12 @@ def against_first(
     figures: Mapping[str, Figures] | None = None,
     skipped: Mapping[str, str] | None = None,
 ) -> Result:
-    """Rate every value against the first."""
+    """Rate every value against the first. Values are in seconds, bytes or tokens."""
     baseline = next(iter(values.values()))
     entries = tuple(
         Entry(
             name,
-            value,
+            value / unit.size,
             value / baseline if unit.more_is_better else baseline / value,
             (figures or {}).get(name, {}),
         )

@@ -1,8 +1,11 @@
 """Private. The command line: each command parses, calls the library and prints."""
 
+from typing import Annotated
+
 import typer
 
-from bitlathe.cli.bench import bench
+import bitlathe
+from bitlathe.cli import bench, compare, explain, generate, info, quantize
 from bitlathe.cli.errors import reporting_errors
 
 app = typer.Typer(
@@ -13,12 +16,22 @@ app = typer.Typer(
     rich_markup_mode=None,  # usage errors quote what the user typed
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (bench,):
-    app.command()(reporting_errors(command))
+for command in (quantize, generate, compare, explain, info, bench):
+    app.command(command.__name__.rpartition(".")[2])(reporting_errors(command.run))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"bitlathe {bitlathe.__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def _options() -> None:
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     pass
 
 

@@ -6,21 +6,26 @@ from typing import Annotated
 import typer
 
 from bitlathe.bench import machine, suites
+from bitlathe.bench.extras import MissingExtra
 from bitlathe.bench.results import Result
 from bitlathe.cli import options, output
 from bitlathe.formats.names import look_up
 
 
-def bench(
+def run(
     names: Annotated[
         list[str] | None,
         typer.Argument(metavar="[SUITE]...", help=f"{', '.join(suites.names())}; all by default."),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="A hub name or folder, in place of the suite's own model.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="A hub name or folder, in place of the suite's own model."
+        ),
     ] = None,
     patience: Annotated[
-        float, typer.Option(min=0, max=100, help="Measure this many times longer.")
+        float,
+        typer.Option(min=0, max=100, metavar="FACTOR", help="Measure this many times longer."),
     ] = 1.0,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -33,10 +38,15 @@ def bench(
         output.show("{threads} threads of {processor}, target {target}".format_map(facts))
     measured = []
     for name in chosen:
-        for result in suites.run(name, suites.Options(model, patience)):
-            measured.append({"suite": name, **asdict(result)})
-            if not as_json:
-                _show(name, result)
+        try:
+            for result in suites.run(name, suites.Options(model, patience)):
+                measured.append({"suite": name, **asdict(result)})
+                if not as_json:
+                    _show(name, result)
+        except MissingExtra as reason:
+            if names:
+                raise
+            output.note(f"skipped the {name} suite: {reason}")
     if as_json:
         output.show_json({"machine": facts, "results": measured})
 

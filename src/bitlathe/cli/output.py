@@ -3,14 +3,16 @@
 import json
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
+
+_FORMATS = {"cosine": ".5f", "error": ".2%", "kl": ".4f", "perplexity": ".2f", "top1": ".1%"}
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -56,23 +58,30 @@ def number(value: float) -> str:
 
 
 def figure(name: str, value: float) -> str:
-    return _FORMATS[name].format(value) if name in _FORMATS else number(value)
+    """A measurement, in the form that suits its name."""
+    if name == "bytes":
+        return megabytes(value)
+    return format(value, _FORMATS[name]) if name in _FORMATS else number(value)
 
 
-_FORMATS = {"cosine": "{:.5f}", "error": "{:.2%}", "top1": "{:.1%}", "perplexity": "{:.2f}"}
+def megabytes(size: float) -> str:
+    return f"{number(size / 1e6)} MB"
 
 
 @contextmanager
-def step(description: str) -> Iterator[None]:
-    """Show that something slow is under way: a spinner on a terminal, one line in a log."""
-    if not sys.stderr.isatty():
+def step(description: str) -> Iterator[Callable[[str, int, int], None]]:
+    """Show that something slow is under way: a bar on a terminal, one line in a log.
+
+    Yields a function of (item, done, total) that moves the bar.
+    """
+    console = _console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(20), TimeElapsedColumn()
+    # Few redraws, since some steps are timing a model.
+    bar = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
+    if bar.disable:
         note(description)
-        yield
-        return
-    columns = SpinnerColumn(finished_text="-"), TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns, TimeElapsedColumn(), console=_console(stderr=True), refresh_per_second=2
-    ) as progress:
-        task = progress.add_task(description, total=1)
-        yield
-        progress.advance(task)
+    task = bar.add_task(description, total=None)
+    # What a model's own code prints must not land among the results.
+    with redirect_stdout(sys.stderr), nullcontext() if bar.disable else bar:
+        yield lambda _, done, total: bar.update(task, completed=done, total=total)
+        bar.update(task, completed=1, total=1)

@@ -9,6 +9,8 @@ import torch
 
 from bitlathe.bench.results import Result
 
+SCHEMES = ("int8", "int4")
+
 
 @dataclass(frozen=True)
 class Options:

@@ -1,6 +1,7 @@
 """One Linear layer: many rows, one row from memory, and the cost of a call."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -17,10 +18,9 @@ from bitlathe.bench.results import (
     Unit,
     against_first,
 )
-from bitlathe.bench.suites import Options
+from bitlathe.bench.suites import SCHEMES, Options
 from bitlathe.bench.timing import median_seconds
 
-SCHEMES = ("int8", "int4")
 SHAPES = ((128, 768, 3072), (128, 3072, 768), (128, 576, 1536), (100, 1000, 1000))
 TINY_SHAPE = (1, 64, 64)
 STREAMED_SHAPE = (4096, 4096)  # inputs, outputs
@@ -29,34 +29,16 @@ STREAMED_BYTES = 512 << 20  # many times the last-level cache of a desktop or a 
 
 def run(options: Options) -> Iterator[Result]:
     for shape in SHAPES:
-        yield _one_layer(shape, MILLISECONDS, 1e3, 2 * options.patience)
+        yield _one_layer(shape, MILLISECONDS, 2 * options.patience)
     yield _from_memory(3 * options.patience)
-    yield _one_layer(TINY_SHAPE, MICROSECONDS, 1e6, options.patience)
+    yield _one_layer(TINY_SHAPE, MICROSECONDS, options.patience)
 
 
-def _quantized(layer: nn.Linear, scheme: str) -> Callable[[Tensor], Tensor]:
-    weight = bl.QWeight.from_float(layer.weight, scheme)
-    return partial(bl.ops.linear, weight=weight, bias=layer.bias)
-
-
-def _one_layer(shape: tuple[int, int, int], unit: Unit, scale: float, seconds: float) -> Result:
+def _one_layer(shape: tuple[int, int, int], unit: Unit, seconds: float) -> Result:
     rows, inputs, outputs = shape
     layer, x = nn.Linear(inputs, outputs), torch.randn(rows, inputs)
-    layers, skipped = peers.recruit(
-        {
-            "torch f32": lambda: layer,
-            "quantize_dynamic": lambda: peers.quantize_dynamic(nn.Sequential(layer))[0],
-            **{f"bitlathe {scheme}": partial(_quantized, layer, scheme) for scheme in SCHEMES},
-        }
-    )
-    times = median_seconds({name: partial(call, x) for name, call in layers.items()}, seconds)
-    return against_first(
-        f"{rows} x {inputs} to {outputs}",
-        unit,
-        {name: time * scale for name, time in times.items()},
-        {name: closeness(layer(x), call(x)) for name, call in layers.items()},
-        skipped,
-    )
+    ours = {scheme: bl.quantize(deepcopy(layer), scheme) for scheme in SCHEMES}
+    return peers.race(f"{rows} x {inputs} to {outputs}", unit, layer, x, ours, seconds)
 
 
 def _from_memory(seconds: float) -> Result:
@@ -79,7 +61,7 @@ def _from_memory(seconds: float) -> Result:
     return against_first(
         f"1 x {inputs} to {outputs}, through {STREAMED_BYTES >> 20} MiB of weights",
         GIGABYTES_PER_SECOND,
-        {name: sizes[name] / time / 1e9 for name, time in times.items()},
+        {name: sizes[name] / time for name, time in times.items()},
         figures,
     )
 

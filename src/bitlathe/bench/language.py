@@ -1,0 +1,90 @@
+"""The speed and the predictions of causal language models."""
+
+from collections.abc import Mapping
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlathe.bench.accuracy import Agreement
+from bitlathe.bench.pretrained import Pretrained
+from bitlathe.bench.samples import PROMPT_TOKENS, token_ids
+from bitlathe.bench.timing import interleave, median_seconds
+
+WINDOW_TOKENS = 512
+_DECODE_PROMPT_TOKENS = 16
+_DECODED_TOKENS = 24
+
+
+def windows(subject: Pretrained, text: str | None, tokens: int) -> list[Tensor]:
+    """The first `tokens` tokens of the text, in pieces that the model reads one at a time."""
+    ids = token_ids(subject, text, tokens)[0]
+    # Models that are trained with a first token predict badly without it.
+    opening = int(ids[:1].tolist() == [getattr(subject.tokenizer, "bos_token_id", None)])
+    pieces = ids[opening:].split(subject.at_most_context(WINDOW_TOKENS) - opening)
+    found = [torch.cat([ids[:opening], piece]) for piece in pieces if opening + len(piece) > 1]
+    if not found:
+        raise ValueError("the text is too short: a prediction needs at least two tokens")
+    return found
+
+
+def agreements(models: Mapping[str, Any], pieces: list[Tensor]) -> dict[str, Agreement]:
+    """How each model's next-token predictions agree with the first model's."""
+    totals = {name: Agreement() for name in models}
+    for ids in pieces:
+        reference = None
+        for name, model in models.items():
+            logits = model(ids[None], use_cache=False, return_dict=True).logits[0, :-1]
+            reference = logits if reference is None else reference
+            totals[name].add(reference, logits, ids[1:])
+    return totals
+
+
+def prompt(subject: Pretrained) -> Tensor:
+    return token_ids(subject, None, subject.at_most_context(PROMPT_TOKENS))
+
+
+def prefill_rates(models: Mapping[str, Any], ids: Tensor, seconds: float) -> dict[str, float]:
+    """Tokens per second in one forward pass over `ids`."""
+    times = median_seconds({name: partial(model, ids) for name, model in models.items()}, seconds)
+    return {name: ids.numel() / time for name, time in times.items()}
+
+
+def decode_rates(models: Mapping[str, Any], ids: Tensor, seconds: float) -> dict[str, float]:
+    """Tokens per second inside `generate()`, from its first new token to its last."""
+    start = ids[:, : min(_DECODE_PROMPT_TOKENS, ids.shape[1] // 2)]
+    tokens = min(_DECODED_TOKENS, ids.shape[1] - start.shape[1])  # `ids` fits the context
+    for model in models.values():
+        _decode_rate(model, start, 2)  # compiles the one-row kernels
+    samplers = {name: partial(_decode_rate, model, start, tokens) for name, model in models.items()}
+    return interleave(samplers, seconds)
+
+
+class _Clock:
+    """A streamer that notes when the prompt, and then each new token, arrives."""
+
+    def __init__(self) -> None:
+        self.arrivals: list[float] = []
+
+    def put(self, _: Tensor) -> None:
+        self.arrivals.append(perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _decode_rate(model: Any, ids: Tensor, tokens: int) -> float:
+    clock = _Clock()
+    model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        do_sample=False,
+        num_beams=1,
+        streamer=clock,
+    )
+    _, first, *later = clock.arrivals
+    return len(later) / (later[-1] - first)

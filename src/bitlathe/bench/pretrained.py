@@ -1,0 +1,142 @@
+"""Loading a transformers or diffusers model as the class that its configuration names."""
+
+import copy
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+import bitlathe as bl
+from bitlathe.bench.extras import require
+from bitlathe.bench.source import Source
+from bitlathe.jit.settings import verbose
+
+# Given none of these, transformers makes up a tokenizer with an empty vocabulary.
+_PREPROCESSOR_FILES = ("tokenizer*", "vocab*", "*.model", "*processor_config.json")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    model: Any
+    preprocessor: Any = None  # a tokenizer, or a processor of images, sound or several kinds
+
+    @property
+    def tokenizer(self) -> Any:
+        found = getattr(self.preprocessor, "tokenizer", self.preprocessor)
+        return found if hasattr(found, "encode") else None
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether it generates text from text."""
+        reads_text = getattr(self.model, "main_input_name", None) == "input_ids"
+        return reads_text and bool(self.model.can_generate())
+
+    @property
+    def is_causal(self) -> bool:
+        return self.writes_text and not self.model.config.is_encoder_decoder
+
+    def at_most_context(self, tokens: int) -> int:
+        config = self.model.config.get_text_config()
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        return min(tokens, positions) if positions > 0 else tokens
+
+    def twin(self) -> "Pretrained":
+        """A copy to quantize. It shares the float weights' memory until they are replaced."""
+        shared: dict[int, Any] = {
+            id(weight): nn.Parameter(weight.detach(), weight.requires_grad)
+            for weight in self.model.parameters()
+        }
+        return replace(self, model=copy.deepcopy(self.model, shared))
+
+
+def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = True) -> Pretrained:
+    """A float model in `dtype`, or a quantized one as it was saved.
+
+    With `head=False`, a transformers model is loaded without its task's last layers.
+    """
+    diffusion = "_class_name" in source.config
+    library = require("diffusers", "diffusers") if diffusion else require("transformers", "hf")
+    if not verbose():
+        library.utils.logging.set_verbosity_error()
+    library.utils.logging.disable_progress_bar()
+    if source.is_checkpoint:
+        model = bl.load(source.name, trust_remote_code=source.trust_remote_code)
+    elif diffusion:
+        model = _load_weights(_diffusers_class(library, source), source, torch_dtype=dtype)
+    else:
+        model = _load_weights(
+            _transformers_class(library, source) if head else library.AutoModel,
+            source,
+            dtype="auto" if source.quantized_by else dtype,
+            trust_remote_code=source.trust_remote_code,
+        )
+    return Pretrained(model.eval(), None if diffusion else _load_preprocessor(library, source))
+
+
+def _diffusers_class(diffusers: Any, source: Source) -> Any:
+    name = source.config["_class_name"]
+    if not hasattr(diffusers, name):
+        raise ValueError(f"{source.name} is a {name}, which this version of diffusers lacks")
+    return getattr(diffusers, name)
+
+
+def _transformers_class(transformers: Any, source: Source) -> Any:
+    architecture = next(iter(source.config.get("architectures") or ()), "")
+    own_code = {
+        auto: target
+        for auto, target in source.config.get("auto_map", {}).items()
+        if auto.startswith("AutoModel") and hasattr(transformers, auto)
+    }
+    if own_code and source.trust_remote_code:
+        named = (auto for auto, target in own_code.items() if target.endswith(f".{architecture}"))
+        return getattr(transformers, next(named, next(iter(own_code))))
+    if own_code and source.config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"{source.name} comes with its own Python code; to run it, pass --trust-remote-code"
+        )
+    if hasattr(transformers, architecture):
+        return getattr(transformers, architecture)
+    config = type(transformers.AutoConfig.from_pretrained(source.name, trust_remote_code=False))
+    heads = (  # BERT has a causal head too, so the order matters
+        (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),
+        (transformers.MODEL_FOR_MASKED_LM_MAPPING, transformers.AutoModel),
+        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+    )
+    return next((auto for configs, auto in heads if config in configs), transformers.AutoModel)
+
+
+def _load_weights(model_class: Any, source: Source, **options: Any) -> Any:
+    try:
+        model, found = model_class.from_pretrained(
+            source.name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    except SafetensorError as error:
+        raise ValueError(f"the weights in {source.name} are damaged: {error}") from error
+    if found["mismatched_keys"]:
+        name, saved, expected = min(found["mismatched_keys"])
+        raise ValueError(
+            f"in {source.name}, {name} has shape {list(saved)}, "
+            f"but config.json asks for {list(expected)}"
+        )
+    if missing := sorted(found["missing_keys"]):
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        warnings.warn(f"{source.name} lacks {missing[0]}{more}: left random", stacklevel=2)
+    return model
+
+
+def _load_preprocessor(transformers: Any, source: Source) -> Any:
+    folder = Path(source.name)
+    if source.is_folder and not any(any(folder.glob(files)) for files in _PREPROCESSOR_FILES):
+        return None
+    try:
+        return transformers.AutoProcessor.from_pretrained(
+            source.name, trust_remote_code=source.trust_remote_code
+        )
+    except (ImportError, OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        warnings.warn(f"going on without a tokenizer or processor: {cause}", stacklevel=2)
+        return None

@@ -1,0 +1,40 @@
+"""A causal language model in plain transformers: size, decode, prefill and KL from f32."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import bitlathe as bl
+from bitlathe.bench import language, peers, pretrained
+from bitlathe.bench.results import MEGABYTES, TOKENS_PER_SECOND, Result, against_first
+from bitlathe.bench.source import Source
+from bitlathe.bench.suites import SCHEMES, Options
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = 1024
+
+
+def run(options: Options) -> Iterator[Result]:
+    source = Source.find(options.model or MODEL)
+    source.require_float()
+    subject = pretrained.load(source)
+    if not subject.is_causal:
+        raise ValueError(f"the llm suite needs a causal language model; {source.name} is not one")
+    ours = {f"bitlathe {scheme}": bl.quantize(subject.twin().model, scheme) for scheme in SCHEMES}
+    others, skipped = peers.recruit(
+        {"quantize_dynamic": partial(peers.quantize_dynamic, subject.model)}
+    )
+    models = {"torch f32": subject.model, **others, **ours}
+
+    sizes = {name: peers.size_in_bytes(model) for name, model in models.items()}
+    agreements = language.agreements(models, language.windows(subject, None, TOKENS))
+    figures = {name: agreement.figures() for name, agreement in agreements.items()}
+    yield against_first(f"{source.name}, size", MEGABYTES, sizes, figures, skipped)
+
+    prompt = language.prompt(subject)
+    divergences = {name: {"kl": figures[name]["kl"]} for name in models}
+    for work, measure, seconds in (
+        ("decode inside generate()", language.decode_rates, 8),
+        (f"prefill of {prompt.numel()} tokens", language.prefill_rates, 4),
+    ):
+        rates = measure(models, prompt, seconds * options.patience)
+        yield against_first(work, TOKENS_PER_SECOND, rates, divergences)

@@ -1,0 +1,82 @@
+"""`bitlathe generate`"""
+
+from time import perf_counter
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from bitlathe.bench.extras import require
+from bitlathe.bench.source import Source
+from bitlathe.cli import options, output
+from bitlathe.cli.recipe import Recipe
+
+
+def run(
+    model: options.Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer or continue.")],
+    max_new_tokens: Annotated[
+        int, typer.Option("--max-new-tokens", "-n", min=1, metavar="N", help="Stop after N tokens.")
+    ] = 256,
+    temperature: Annotated[
+        float, typer.Option(min=0, metavar="T", help="0 always takes the likeliest token.")
+    ] = 0.0,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    scheme: options.Scheme = None,
+    matmul: options.Matmul = None,
+    group_size: options.GroupSize = None,
+    layers: options.Layers = None,
+    dtype: options.Dtype = "float32",
+    threads: options.Threads = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Stream a language model's answer. A float model is quantized first."""
+    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype)
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    subject = recipe.load_quantized(Source.find(model, trust_remote_code))
+    if not subject.writes_text:
+        raise ValueError(f"{model} is a {type(subject.model).__name__}, which cannot continue text")
+    if subject.tokenizer is None:
+        raise ValueError(f"{model} has no tokenizer to read the prompt with")
+
+    ids = _encode(subject.tokenizer, prompt, raw)
+    length = ids.shape[1]
+    start = length if subject.is_causal else 1  # a separate decoder begins with one token
+    room = subject.at_most_context(start + max_new_tokens) - start
+    if room < 1 or subject.at_most_context(length) < length:
+        context = subject.at_most_context(length)
+        raise ValueError(f"the prompt has {length} tokens, which fills the context of {context}")
+
+    if seed is not None:
+        torch.manual_seed(seed)
+    streamer = require("transformers", "hf").TextStreamer(
+        subject.tokenizer, skip_prompt=True, skip_special_tokens=True
+    )
+    started = perf_counter()
+    written = subject.model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=room,
+        num_beams=1,  # a beam search cannot stream
+        streamer=streamer,
+        **(
+            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        ),
+    )
+    count, seconds = written.shape[1] - start, perf_counter() - started
+    output.note(f"{count} tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s")
+
+
+def _encode(tokenizer: Any, prompt: str, raw: bool) -> torch.Tensor:
+    if tokenizer.chat_template and not raw:
+        chat = [{"role": "user", "content": prompt}]
+        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+    else:
+        encoded = tokenizer(prompt)
+    if not encoded["input_ids"]:
+        raise ValueError("the prompt holds no tokens")
+    return torch.tensor([encoded["input_ids"]])

@@ -1,0 +1,212 @@
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+import transformers
+
+import bitlathe as bl
+from bitlathe.bench import pretrained
+
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def test_the_folder_loads_as_the_library_would_have_quantized_it(quantized_llama, make_llama):
+    ids = torch.arange(9)[None]
+    expected = bl.quantize(make_llama().eval())(ids).logits
+    assert torch.equal(bl.load(quantized_llama)(ids).logits, expected)
+    assert transformers.AutoTokenizer.from_pretrained(quantized_llama).chat_template
+
+
+def test_it_ends_with_a_table_that_fits_80_columns(cli, llama, tmp_path):
+    result = cli("quantize", llama, "-o", tmp_path / "[bold]out", "--tokens", 64)
+    for label in ("size", "decode", "prefill", "KL", "perplexity", "top-1"):
+        assert label in result.stdout
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert "[bold]out" in result.stderr
+
+
+def test_no_compare_prints_only_sizes(cli, llama, tmp_path):
+    result = cli("quantize", llama, "-o", tmp_path, "--no-compare", "--json")
+    assert json.loads(result.stdout)["quantized"] == {"bytes": bl.report(bl.load(tmp_path)).nbytes}
+
+
+def test_options_reach_the_layers(cli, llama, tmp_path):
+    options = [
+        "--scheme",
+        "int4",
+        "--matmul",
+        "int8",
+        "--group-size",
+        "64",
+        "--dtype",
+        "bfloat16",
+        "--no-compare",
+    ]
+    layers = ["--layer", "*.down_proj=int8", "--layer", "*.q_proj=float"]
+    cli("quantize", llama, "-o", tmp_path, *options, *layers)
+    model = bl.load(tmp_path)
+    schemes = {row.name.split(".")[-1]: row.scheme for row in bl.report(model)}
+    assert schemes["up_proj"] == bl.Scheme("int4", matmul="int8", group_size=64)
+    assert schemes["down_proj"] == bl.Scheme("int8", matmul="int8")
+    assert schemes["q_proj"] is None
+    assert model.dtype == torch.bfloat16
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=257, d_model=64, d_ff=128, num_layers=1, num_heads=1)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def vit():
+    config = transformers.ViTConfig(image_size=32, num_labels=10, **SIZES)
+    return transformers.ViTForImageClassification(config)
+
+
+def whisper():
+    half = {"layers": 1, "attention_heads": 2, "ffn_dim": 128}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{name}": half[name] for side in ("encoder", "decoder") for name in half},
+        **{f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")},
+        vocab_size=257,
+        d_model=64,
+        max_source_positions=20,
+        max_target_positions=16,
+    )
+    return transformers.WhisperForConditionalGeneration(config)
+
+
+def unet():
+    diffusers = pytest.importorskip("diffusers")
+    return diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(64,),
+        down_block_types=("AttnDownBlock2D",),
+        up_block_types=("AttnUpBlock2D",),
+        layers_per_block=1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "sample"),
+    [(t5, "decoder_input_ids"), (vit, "1x3x32x32"), (whisper, "1x80x40"), (unet, "timestep")],
+)
+def test_other_kinds_of_model(cli, saved, tmp_path, make, sample):
+    torch.manual_seed(0)
+    model = make()
+    found = json.loads(cli("quantize", saved(model), "-o", tmp_path, "--json").stdout)
+    assert sample in found["sample"]
+    assert found["quantized"]["bytes"] < found["float"]["bytes"]
+    assert 0.99 < found["quantized"]["cosine"] < 1
+    assert type(bl.load(tmp_path)) is type(model)
+
+
+def test_a_sentence_model_keeps_its_pooling(cli, bert, tmp_path):
+    source = shutil.copytree(bert, tmp_path / "in")
+    (source / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    cli("quantize", source, "-o", tmp_path / "out", "--no-compare")
+    for name in ("modules.json", "1_Pooling/config.json"):
+        assert (tmp_path / "out" / name).read_text() == (source / name).read_text()
+
+
+def test_a_model_that_cannot_be_tried_is_still_saved(cli, bert, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.BertModel, "main_input_name", "past_values")
+    result = cli("quantize", bert, "-o", tmp_path)
+    assert "only sizes are compared: there is no sample for the input" in result.stderr
+    assert isinstance(bl.load(tmp_path), transformers.BertModel)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--scheme", "itn8"], "did you mean 'int8'"),
+        (["--scheme", "[/red]"], "'[/red]'"),
+        (["--matmul", "fast"], "route 'fast'"),
+        (["--group-size", "0"], "group_size must be"),
+        (["--group-size", "big"], "not 'big'"),
+        (["--layer", "lm_head"], "PATTERN=SCHEME"),
+        (["--layer", "lm_head=int99"], "'int99'"),
+        (["--layer", "a=int8", "--layer", "a=int4"], "twice"),
+        (["--dtype", "int8"], "unknown dtype"),
+        (["--text", "absent.txt"], "absent.txt: No such file"),
+    ],
+)
+def test_bad_options_are_refused_before_loading(
+    refusal, llama, tmp_path, monkeypatch, options, cause
+):
+    monkeypatch.delattr(pretrained, "load")
+    assert cause in refusal("quantize", llama, "-o", tmp_path / "out", *options)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("target", [".", "notes.txt", "notes.txt/out"])
+def test_an_occupied_output_is_refused_before_loading(
+    refusal, llama, tmp_path, monkeypatch, target
+):
+    monkeypatch.delattr(pretrained, "load")
+    (tmp_path / "notes.txt").write_text("mine")
+    assert str(tmp_path) in refusal("quantize", llama, "-o", tmp_path / target)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("./absent", "no folder absent"),
+        ("nobody/absent", "nobody/absent is not a folder"),
+        ("two words", "not a valid hub name"),
+        (".", "no config.json"),
+    ],
+)
+def test_a_missing_model(refusal, tmp_path, monkeypatch, model, cause):
+    monkeypatch.chdir(tmp_path)
+    assert cause in refusal("quantize", model, "-o", "out")
+    assert not any(tmp_path.iterdir())
+
+
+def test_nan_in_a_weight(refusal, saved, make_llama, tmp_path):
+    model = make_llama()
+    model.model.layers[0].mlp.up_proj.weight.data[3, 5] = torch.nan
+    message = refusal("quantize", saved(model), "-o", tmp_path / "out")
+    assert "up_proj" in message
+    assert "NaN" in message
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "cause"),
+    [
+        ("model.safetensors", lambda data: data[:5000], "damaged"),
+        ("config.json", lambda data: data[:50], "not valid JSON"),
+        ("config.json", lambda data: data.replace(b": 128", b": 96"), "config.json asks for"),
+        (
+            "config.json",
+            lambda data: data.replace(b'"llama"', b'"own", "auto_map": {"AutoModel": "own.Own"}'),
+            "--trust-remote-code",
+        ),
+    ],
+)
+def test_a_model_that_does_not_load(refusal, llama, tmp_path, file, edit, cause):
+    source = shutil.copytree(llama, tmp_path / "in")
+    (source / file).write_bytes(edit((source / file).read_bytes()))
+    assert cause in refusal("quantize", source, "-o", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_quantized_model_is_not_quantized_again(refusal, quantized_llama, tmp_path):
+    assert "already quantized" in refusal("quantize", quantized_llama, "-o", tmp_path)
+
+
+def test_a_missing_extra_gets_an_install_command(refusal, llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    message = refusal("quantize", llama, "-o", tmp_path)
+    assert "pip install" in message
+    assert "[hf]" in message
