@@ -187,11 +187,6 @@ def test_nan_in_a_weight(refusal, saved, make_llama, tmp_path):
         ("model.safetensors", lambda data: data[:5000], "damaged"),
         ("config.json", lambda data: data[:50], "not valid JSON"),
         ("config.json", lambda data: data.replace(b": 128", b": 96"), "config.json asks for"),
-        (
-            "config.json",
-            lambda data: data.replace(b'"llama"', b'"own", "auto_map": {"AutoModel": "own.Own"}'),
-            "--trust-remote-code",
-        ),
     ],
 )
 def test_a_model_that_does_not_load(refusal, llama, tmp_path, file, edit, cause):
@@ -210,3 +205,31 @@ def test_a_missing_extra_gets_an_install_command(refusal, llama, tmp_path, monke
     message = refusal("quantize", llama, "-o", tmp_path)
     assert "pip install" in message
     assert "[hf]" in message
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+print("chatter")
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_model_with_its_own_code(cli, refusal, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "cache")
+    monkeypatch.syspath_prepend(tmp_path / "cache")
+    source, out = shutil.copytree(llama, tmp_path / "in"), tmp_path / "out"
+    (source / "own.py").write_text(OWN_CODE)
+    config = json.loads((source / "config.json").read_text()) | {
+        "model_type": "own",
+        "architectures": ["OwnModel"],
+        "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"},
+    }
+    (source / "config.json").write_text(json.dumps(config))
+    assert "--trust-remote-code" in refusal("quantize", source, "-o", out)
+    result = cli("quantize", source, "-o", out, "--trust-remote-code", "--json", "--tokens", 32)
+    assert json.loads(result.stdout)["quantized"]["kl"] > 0
+    assert "--trust-remote-code" in refusal("generate", out, "Hi")
+    assert "2 tokens" in cli("generate", out, "Hi", "-n", 2, "--trust-remote-code").stderr

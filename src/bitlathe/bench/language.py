@@ -15,7 +15,7 @@ from bitlathe.bench.timing import interleave, median_seconds
 
 WINDOW_TOKENS = 512
 _DECODE_PROMPT_TOKENS = 16
-_DECODED_TOKENS = 24
+_DECODED_TOKENS = 16
 
 
 def windows(subject: Pretrained, text: str | None, tokens: int) -> list[Tensor]:

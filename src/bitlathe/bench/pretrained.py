@@ -63,6 +63,8 @@ def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = Tru
     if not verbose():
         library.utils.logging.set_verbosity_error()
     library.utils.logging.disable_progress_bar()
+    if not diffusion:
+        _require_trust(library, source)
     if source.is_checkpoint:
         model = bl.load(source.name, trust_remote_code=source.trust_remote_code)
     elif diffusion:
@@ -75,6 +77,14 @@ def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = Tru
             trust_remote_code=source.trust_remote_code,
         )
     return Pretrained(model.eval(), None if diffusion else _load_preprocessor(library, source))
+
+
+def _require_trust(transformers: Any, source: Source) -> None:
+    known = source.config.get("model_type") in transformers.CONFIG_MAPPING
+    if "auto_map" in source.config and not known and not source.trust_remote_code:
+        raise ValueError(
+            f"{source.name} comes with its own Python code; to run it, pass --trust-remote-code"
+        )
 
 
 def _diffusers_class(diffusers: Any, source: Source) -> Any:
@@ -94,10 +104,6 @@ def _transformers_class(transformers: Any, source: Source) -> Any:
     if own_code and source.trust_remote_code:
         named = (auto for auto, target in own_code.items() if target.endswith(f".{architecture}"))
         return getattr(transformers, next(named, next(iter(own_code))))
-    if own_code and source.config.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"{source.name} comes with its own Python code; to run it, pass --trust-remote-code"
-        )
     if hasattr(transformers, architecture):
         return getattr(transformers, architecture)
     config = type(transformers.AutoConfig.from_pretrained(source.name, trust_remote_code=False))

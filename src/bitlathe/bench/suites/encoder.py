@@ -39,5 +39,5 @@ def run(options: Options) -> Iterator[Result]:
         model,
         ids,
         {scheme: _HiddenStates(bl.quantize(subject.twin().model, scheme)) for scheme in SCHEMES},
-        6 * options.patience,
+        4 * options.patience,
     )

@@ -10,7 +10,7 @@ from bitlathe.bench.source import Source
 from bitlathe.bench.suites import SCHEMES, Options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 1024
+TOKENS = 512
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -33,8 +33,8 @@ def run(options: Options) -> Iterator[Result]:
     prompt = language.prompt(subject)
     divergences = {name: {"kl": figures[name]["kl"]} for name in models}
     for work, measure, seconds in (
-        ("decode inside generate()", language.decode_rates, 8),
-        (f"prefill of {prompt.numel()} tokens", language.prefill_rates, 4),
+        ("decode inside generate()", language.decode_rates, 6),
+        (f"prefill of {prompt.numel()} tokens", language.prefill_rates, 3),
     ):
         rates = measure(models, prompt, seconds * options.patience)
         yield against_first(work, TOKENS_PER_SECOND, rates, divergences)
