@@ -1,0 +1,1 @@
+"""Elementwise kernels, and the parts of them that other generators share."""
