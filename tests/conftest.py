@@ -5,8 +5,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import bitlathe as bl
+from bitlathe.dispatch import best_target
 from bitlathe.jit import host
 from bitlathe.jit.targets import TARGETS
+from support import foreign
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -23,13 +25,36 @@ settings.load_profile("seeded")
 NATIVE_TARGETS = [name for name, target in TARGETS.items() if host.objection(target) is None]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--isa",
+        action="append",
+        choices=[*TARGETS, "native"],
+        help="targets for the kernel tests, emulated or simulated where this processor lacks "
+        "them; 'native' is all that it has. By default: its best one, and 'portable'",
+    )
+
+
+def pytest_configure(config):
+    asked = config.getoption("isa") or [best_target().name, "portable"]
+    names = [each for name in asked for each in (NATIVE_TARGETS if name == "native" else [name])]
+    config.isa_names = list(dict.fromkeys(names))
+    if absent := set(names) - set(NATIVE_TARGETS):
+        foreign.install(absent)
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        metafunc.parametrize("isa", metafunc.config.isa_names, indirect=True)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=NATIVE_TARGETS)
+@pytest.fixture
 def isa(request):
-    """Runs the test once on each target that this processor has."""
+    """Runs the test once on each target that `--isa` names."""
     with bl.limit_isa(request.param):
         yield request.param

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from bitlathe.formats.names import look_up
-from bitlathe.jit import host
+from bitlathe.jit import host, self_check
 from bitlathe.jit.targets import TARGETS, Target
 
 REFERENCE = "reference"
@@ -46,7 +46,11 @@ def target_objection(target: Target) -> str | None:
         limit = _LIMITS[name]
         if limit is None or not limit.includes(target):
             return f"{source} allows nothing above {name}"
-    return None
+    if target.opt_in and target.name not in dict(limits()).values():
+        return (
+            f"{target.name} has never run on real hardware; BITLATHE_MAX_ISA={target.name} opts in"
+        )
+    return self_check.objection(target)
 
 
 def best_target() -> Target | None:

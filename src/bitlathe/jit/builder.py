@@ -24,7 +24,7 @@ _ROUNDER_BITS = 0x4B400000
 class Builder:
     """Writes one function, which every thread of a team calls with the same arguments.
 
-    void name(const int64 *arguments, int64 thread, int64 threads, int64 *claimed)
+    void name(const int64 *arguments, int64 thread, int64 threads, int64 *step)
     """
 
     def __init__(self, target: Target) -> None:
@@ -32,7 +32,8 @@ class Builder:
         self.arguments = Pointer(self, I64, "%arguments")
         self.thread = Value(self, I64, 1, "%thread")
         self.threads = Value(self, I64, 1, "%threads")
-        self._claimed = Pointer(self, I64, "%claimed")  # shared by the team; starts at zero
+        # The team's: a count of claimed items that starts at zero, then the barrier's address.
+        self._step = Pointer(self, I64, "%step")
         self.declarations: dict[str, None] = {}  # in order, so that the text is reproducible
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -184,9 +185,9 @@ class Builder:
         first, length = self.variable(self.index(0)), self.variable(self.index(0))
 
         def take() -> Value:
-            seen = self.emit(I64, 1, f"load atomic i64, {self._claimed} monotonic, align 8")
+            seen = self.emit(I64, 1, f"load atomic i64, {self._step} monotonic, align 8")
             length.value = self.maximum((total - seen) // (2 * self.threads - 1), at_least)
-            claiming = f"atomicrmw add {self._claimed}, {length.value} monotonic"
+            claiming = f"atomicrmw add {self._step}, {length.value} monotonic"
             first.value = self.emit(I64, 1, claiming)
             return first.value < total
 
@@ -194,6 +195,12 @@ class Builder:
             stop = self.minimum(first.value + length.value, total)
             with self.loop(first.value, stop) as item:
                 yield item
+
+    def barrier(self) -> None:
+        """Wait until every thread of the team is here. It is OpenMP's, so idle threads yield."""
+        with self.when(self.threads > 1):
+            meet = self.pointer((self._step + 1).load(), I64)
+            self.write(f"call void {meet.name}({self._step}, i64 0, i64 0, ptr null)")
 
     # Instructions, for values and targets
 
@@ -223,7 +230,7 @@ class Builder:
         return self.call(f"llvm.{name}.{type.mangled(lanes)}", type, lanes, *operands)
 
     def definition(self, name: str) -> str:
-        parameters = f"{self.arguments}, {self.thread}, {self.threads}, {self._claimed}"
+        parameters = f"{self.arguments}, {self.thread}, {self.threads}, {self._step}"
         head = f'define void @{name}({parameters}) nounwind "no-builtins" {{'
         return "\n".join([head, *self._slots, *self._lines, "  ret void", "}"])
 

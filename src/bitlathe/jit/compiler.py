@@ -64,7 +64,7 @@ class Module:
 
     def load(self) -> dict[str, int]:
         """Each function's address, valid for the life of the process."""
-        if reason := host.objection(self.target):
+        if reason := host.objection(self.target) or self.target.permit():
             raise RuntimeError(f"cannot run {self.target.name} code: {reason}")
         settings = (llvmlite.__version__, _machine_settings(self.target), _TUNING, _SPEED_LEVEL)
         key = disk.key_for(repr(settings), self.ir)
@@ -101,25 +101,24 @@ class Module:
         return module
 
 
-def _machine_settings(target: Target) -> tuple[str, str, str]:
+def _machine_settings(target: Target) -> tuple[str, str]:
     native = target.architecture == HOST_ARCHITECTURE
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
-    return triple, target.cpu, ",".join(f"+{feature}" for feature in sorted(target.features))
+    return triple, ",".join(f"+{name}" for name in (*sorted(target.features), *target.tuning))
 
 
 @cache
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()  # `pin` is inline assembly, though empty
 
 
 @cache
 def _machine(target: Target) -> Any:
     _initialize()
-    triple, cpu, features = _machine_settings(target)
+    triple, features = _machine_settings(target)
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=_SPEED_LEVEL, reloc="pic", codemodel="small"
+        cpu="generic", features=features, opt=_SPEED_LEVEL, reloc="pic", codemodel="small"
     )
 
 

@@ -8,19 +8,22 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 
 import torch
 
-from bitlathe.jit.arguments import Arguments
+from bitlathe.jit import openmp
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.targets.portable import PORTABLE
-from bitlathe.jit.types import I32, I64, U8
+from bitlathe.jit.types import I64, U8
+from bitlathe.jit.values import Index, Pointer
 
-_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
-_PROGRAM = Arguments(*_OPENMP, "steps")  # then a (function, offset) pair for each step
-# A job is its program, arguments and thread count, then the claim counters of even and odd steps.
+# A program is the runtime's addresses and the number of steps, then each step's pair.
+HEAD = struct.Struct(f"{openmp.SLOTS + 1}q")
+STEP = struct.Struct("2q")
+# A job is its program and arguments, then a record for even steps and one for odd steps: the claim
+# counter, the barrier function and the program again, which that function needs.
 _COUNTERS = (16, 32)  # in cache lines of their own
 _JOB_SLOTS = 48
 
@@ -41,7 +44,7 @@ def team_size() -> int:
 
     A forked child has the pool's bookkeeping but not its threads, so it works alone.
     """
-    return torch.get_num_threads() if _openmp() and not _forked else 1
+    return torch.get_num_threads() if openmp.runtime() and not _forked else 1
 
 
 class Program:
@@ -49,10 +52,10 @@ class Program:
 
     def __init__(self, steps: Iterable[tuple[int, int]]) -> None:
         """Each step is a function's address and the byte offset of its block in `arguments`."""
-        pairs = [struct.pack("2q", *step) for step in steps]
-        runtime = _openmp() or (0,) * len(_OPENMP)
-        self.steps = _PROGRAM.pack(*runtime, len(pairs)) + b"".join(pairs)
-        self.run = _entry_point()
+        pairs, runtime = [STEP.pack(*step) for step in steps], openmp.runtime()
+        table = [*(runtime.addresses if runtime else ()), *[0] * openmp.SLOTS][: openmp.SLOTS]
+        self.steps = HEAD.pack(*table, len(pairs)) + b"".join(pairs)
+        self.run = _entry_point(runtime)
 
     @classmethod
     def of(cls, *functions: int) -> "Program":
@@ -63,56 +66,55 @@ class Program:
         self.run(self.steps, arguments, threads)
 
 
-@cache
-def _openmp() -> tuple[int, ...] | None:
-    try:
-        library = ctypes.CDLL(torch._C.__file__)
-        return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _OPENMP)
-    except (OSError, AttributeError):
-        return None
-
-
-def _generate_worker(v: Builder) -> None:
-    """One thread's walk through the steps. OpenMP calls it with the first parameter only."""
-    program = v.pointer(v.arguments.load(), I64)
-    arguments = v.pointer((v.arguments + 1).load(), U8)
-    shared = (v.arguments + 2).load() > 1
-
-    def runtime(name: str) -> str:
-        return v.pointer((program + _PROGRAM.names.index(name)).load(), U8).name
-
-    thread, threads = v.variable(v.index(0)), v.variable(v.index(1))
-    with v.when(shared):  # the team may be smaller than was asked for
-        thread.value = v.emit(I32, 1, f"call i32 {runtime('omp_get_thread_num')}()").to(I64)
-        threads.value = v.emit(I32, 1, f"call i32 {runtime('omp_get_num_threads')}()").to(I64)
-    with v.loop((program + _PROGRAM.names.index("steps")).load()) as index:
-        with v.when(shared & (index > 0)):
-            v.write(f"call void {runtime('GOMP_barrier')}()")
-        step = program + len(_PROGRAM.names) + 2 * index
-        function, block = v.pointer(step.load(), U8), arguments + (step + 1).load()
+def _run_steps(
+    v: Builder, job: Pointer, thread: Index, threads: Index, barrier: Callable[[], None]
+) -> None:
+    program, arguments = v.pointer(job.load(), I64), v.pointer((job + 1).load(), U8)
+    with v.loop((program + openmp.SLOTS).load()) as index:
+        with v.when(index > 0):
+            barrier()
         even, odd = (v.index(slot) for slot in _COUNTERS)
         is_even = (index & 1).equals(0)
-        with v.when(thread.value.equals(0)):  # the next step's counter is idle until the barrier
-            (v.arguments + v.select(is_even, odd, even)).store(v.index(0))
-        claimed = v.arguments + v.select(is_even, even, odd)
-        v.write(f"call void {function.name}({block}, {thread.value}, {threads.value}, {claimed})")
+        with v.when(v.index(thread).equals(0)):  # the next step's counter is idle until then
+            (job + v.select(is_even, odd, even)).store(v.index(0))
+        step = program + (openmp.SLOTS + 1) + 2 * index
+        function, block = v.pointer(step.load(), U8), arguments + (step + 1).load()
+        team, claimed = f"{v.index(thread)}, {v.index(threads)}", job + v.select(is_even, even, odd)
+        v.write(f"call void {function.name}({block}, {team}, {claimed})")
 
 
-def _generate_entry(v: Builder) -> None:
-    """Takes the program, the address of the argument blocks, and the number of threads."""
+def _generate_worker(runtime: openmp.Runtime, v: Builder) -> None:
+    job = runtime.job_of(v)
+    program = v.pointer(job.load(), I64)
+    _run_steps(v, job, *runtime.team(v, program), partial(runtime.barrier, v, program))
+
+
+def _generate_barrier(runtime: openmp.Runtime, v: Builder) -> None:
+    runtime.barrier(v, v.pointer((v.arguments + 2).load(), I64))
+
+
+def _generate_launch(runtime: openmp.Runtime | None, v: Builder) -> None:
+    """Its parameters are the program, the address of the argument blocks, and the threads."""
+    program, arguments, threads = v.arguments, v.thread, v.threads
     job = v.stack(I64, _JOB_SLOTS)
-    for slot, value in enumerate((v.arguments.address, v.thread, v.threads)):
+    for slot, value in {0: program.address, 1: arguments, _COUNTERS[0]: v.index(0)}.items():
         (job + slot).store(value)
-    (job + _COUNTERS[0]).store(v.index(0))
-    with v.when(v.threads > 1):
-        parallel = _PROGRAM.pointer(v, "GOMP_parallel", U8)
-        v.write(f"call void {parallel.name}(ptr @worker, {job}, {v.threads.to(I32)}, i32 0)")
-    with v.when(v.threads <= 1):
-        v.write(f"call void @worker({job}, i64 0, i64 1, ptr null)")
+    shared = (threads > 1) & (runtime is not None)
+    if runtime is not None:
+        with v.when(shared):
+            for record in _COUNTERS:
+                (job + (record + 1)).store(Pointer(v, U8, "@barrier").address)
+                (job + (record + 2)).store(program.address)
+            runtime.fork(v, program, "worker", job, threads)
+    with v.when(~shared):
+        _run_steps(v, job, 0, 1, lambda: None)
 
 
 @cache
-def _entry_point() -> Callable[[bytes, bytes, int], None]:
-    module = Module.generate(PORTABLE, {"worker": _generate_worker, "launch": _generate_entry})
+def _entry_point(runtime: openmp.Runtime | None) -> Callable[[bytes, bytes, int], None]:
+    generators = {"launch": partial(_generate_launch, runtime)}
+    if runtime is not None:
+        generators["worker"] = partial(_generate_worker, runtime)
+        generators["barrier"] = partial(_generate_barrier, runtime)
     signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
-    return signature(module.load()["launch"])
+    return signature(Module.generate(PORTABLE, generators).load()["launch"])

@@ -3,21 +3,18 @@
 These definitions are the contract: a target's own version must give the same bits.
 """
 
-from functools import reduce
-from operator import add
-
 import llvmlite.binding as llvm
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets.target import Primitive, Target, Tile
-from bitlathe.jit.types import BF16, F16, F32, I16, I32, U16, U32, Type
+from bitlathe.jit.types import BF16, F16, F32, I16, I32, U8, U16, U32, Type
 from bitlathe.jit.values import Value
 
 
 def _adjacent_products(a: Value, b: Value, wide: Type) -> Value:
-    """Sum the products within each wide lane."""
-    products, ways = a.to(wide) * b.to(wide), wide.bits // a.type.bits
-    return reduce(add, (products.shuffle(range(first, a.lanes, ways)) for first in range(ways)))
+    products = a.to(wide) * b.to(wide)
+    even, odd = (products.shuffle(range(first, a.lanes, 2)) for first in (0, 1))
+    return even + odd
 
 
 def dot2_words(v: Builder, sums: Value, a: Value, b: Value) -> Value:
@@ -36,7 +33,13 @@ def dot2_bytes(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value
 
 def dot4(v: Builder, sums: Value, a: Value, b: Value) -> Value:
     """Add to each I32 lane the products of its four bytes: U8 or I8 in `a`, and I8 in `b`."""
-    return sums + _adjacent_products(a, b, I32)
+    for byte in range(4):
+        sums += _byte_of_each_lane(a, byte) * _byte_of_each_lane(b, byte)
+    return sums
+
+
+def _byte_of_each_lane(quads: Value, byte: int) -> Value:
+    return (quads.view(I32 if quads.type.is_signed else U32) << 24 - 8 * byte >> 24).view(I32)
 
 
 def dot8_square(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
@@ -46,6 +49,15 @@ def dot8_square(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Valu
         right = signed.view(U32).shuffle([quad, quad + 2, quad, quad + 2]).view(signed.type)
         sums = dot4(v, sums, left, right)
     return sums
+
+
+def look_up_bytes(v: Builder, table: Value, indices: Value) -> Value:
+    """From a table of 16 U8, the entry for each of any multiple of 16 U8 indices under 16."""
+    entries, found = v.stack(U8, 16), v.variable(v.constant(0, U8, indices.lanes))
+    entries.store(table)
+    with v.loop(16) as index:
+        found.value = v.select(indices.equals(index.to(U8)), (entries + index).load(), found.value)
+    return found.value
 
 
 def multiply_add(v: Builder, sums: Value, a: Value, b: Value) -> Value:
@@ -97,6 +109,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "dot4_signed": dot4,
     "dot8_square": dot8_square,
     "multiply_add": multiply_add,
+    "look_up_bytes": look_up_bytes,
     "pin": pin,
     "bf16_to_f32": bf16_to_f32,
     "f32_to_bf16": f32_to_bf16,
@@ -109,7 +122,6 @@ HOST_ARCHITECTURE = llvm.get_process_triple().split("-")[0].replace("arm64", "aa
 PORTABLE = Target(
     name="portable",
     architecture=HOST_ARCHITECTURE,
-    cpu="generic",
     features=frozenset(),
     vector_bits=128,
     registers=16,

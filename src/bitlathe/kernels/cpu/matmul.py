@@ -6,6 +6,7 @@ arithmetic is: a stage of weights is decoded once, and stays in cache while all 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from bitlathe.formats.panels import BLOCK, LINE, PANEL
 from bitlathe.jit.builder import Builder
@@ -15,6 +16,7 @@ from bitlathe.jit.types import F32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows
 from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.matrix_tile import HEIGHTS, matrix_tile
 from bitlathe.kernels.cpu.operands import Decoded, Stage, Staged
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.tile import multiply_tile
@@ -37,12 +39,18 @@ def thread_scratch_bytes(target: Target, arithmetic: Arithmetic) -> int:
     return aligned(Stage(arithmetic, outputs).size) + BAND_ROWS * outputs * F32.size
 
 
-def row_tiles(v: Builder, rows: Value, tallest: int) -> Iterator[tuple[Value, int]]:
-    """Cover `rows` with tiles: yields each height once, inside a loop over its first rows."""
+def row_tiles(v: Builder, rows: Value, *tall: int) -> Iterator[tuple[Value, int]]:
+    """Cover `rows` with tiles of these heights, then of ever smaller powers of two.
+
+    Yields each height once, inside a loop over its tiles' first rows.
+    """
     done = v.variable(v.index(0))
-    heights = [tallest, *(1 << bit for bit in reversed(range((tallest - 1).bit_length())))]
-    for height in heights:
-        with v.repeat(lambda height=height: done.value + height <= rows):  # type: ignore[misc]
+
+    def fits(height: int) -> Value:
+        return done.value + height <= rows
+
+    for height in (*tall, *(1 << bit for bit in reversed(range((tall[-1] - 1).bit_length())))):
+        with v.repeat(partial(fits, height)):
             yield done.value, height
             done.value += height
 
@@ -101,18 +109,24 @@ class Matmul:
         stage, decoded = Stage(self.arithmetic, outputs), self._decoded(stripe)
         totals = (self.scratch + aligned(stage.size)).view(F32)
         finish = self.epilogue(stripe * outputs)
-        with v.loop(0, columns, stage.columns) as first:
+        with (
+            matrix_tile(v, self.arithmetic, outputs) as matrix,
+            v.loop(0, columns, stage.columns) as first,
+        ):
             stop = v.minimum(first + stage.columns, columns)
             staged = Staged(stage, self.scratch, first, decoded.lanes)
             staged.fill(v, decoded, stop)
-            for row, height in row_tiles(v, rows, self.tile.rows):
+            for row, height in row_tiles(v, rows, *(HEIGHTS if matrix else ()), self.tile.rows):
                 own = totals + row * outputs
                 with v.when(first.equals(0)):
                     self._clear(own, height)
-                # Each tile fetches its own slice of the next stage's weights from memory.
-                fetched = row // self.tile.rows * (stop - first) * (LINE // BLOCK)
-                weights = replace(staged, upcoming=decoded.strips[0].block(stop) + fetched)
-                multiply_tile(v, self._rows(first_row + row, height), weights, own, first, stop)
+                tile_rows = self._rows(first_row + row, height)
+                if matrix and height in HEIGHTS:
+                    matrix.multiply(tile_rows[0], height, staged, own, stop)
+                else:  # each tile fetches its own slice of the next stage's weights from memory
+                    fetched = row // self.tile.rows * (stop - first) * (LINE // BLOCK)
+                    weights = replace(staged, upcoming=decoded.strips[0].block(stop) + fetched)
+                    multiply_tile(v, tile_rows, weights, own, first, stop)
                 with v.when(stop.equals(columns)):
                     self._finish(finish, own, first_row + row, height)
 

@@ -1,47 +1,16 @@
 """The micro-kernel: a few rows of activations against a few vectors of outputs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from bitlathe.formats.panels import BLOCK
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32
-from bitlathe.jit.values import Pointer, Value, Variable
+from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows
 from bitlathe.kernels.cpu.operands import Operands
-from bitlathe.kernels.cpu.products import Product
+from bitlathe.kernels.cpu.sums import Sums, fastest_sums
 
-
-class Sums:
-    """A tile of sums in registers: `rows` by `vectors`, each of `lanes` outputs."""
-
-    def __init__(self, v: Builder, product: Product, rows: int, vectors: int, lanes: int) -> None:
-        self._v, self._product, self._vectors, self._lanes = v, product, vectors, lanes
-        zero = v.constant(0, product.sum, lanes * 32 // product.sum.bits)
-        self._sums: list[list[Variable]] = [
-            [v.variable(zero) for _ in range(vectors)] for _ in range(rows)
-        ]
-
-    def add(
-        self, rows: Sequence[Pointer], weights: Callable[[int, int], Value], columns: Iterable[int]
-    ) -> None:
-        """One instruction for each column, row and vector. `weights(column, vector)` loads one."""
-        v, product = self._v, self._product
-        for column in columns:
-            vectors = [weights(column, vector) for vector in range(self._vectors)]
-            for row, row_sums in zip(rows, self._sums, strict=True):
-                lane = (row + column).view(F32).load()
-                activations = v.broadcast(lane, self._lanes).view(product.activation)
-                updated = [
-                    v.primitive(product.primitive, sums.value, vector, activations)
-                    for vector, sums in zip(vectors, row_sums, strict=True)
-                ]
-                for sums, value in zip(row_sums, updated, strict=True):
-                    sums.value = v.primitive("pin", value)
-
-    def __getitem__(self, place: tuple[int, int]) -> Value:
-        row, vector = place
-        return self._sums[row][vector].value
+__all__ = ["Sums", "flush", "multiply_tile"]
 
 
 def multiply_tile(
@@ -55,7 +24,12 @@ def multiply_tile(
     """Add columns `first` to `stop` to F32 `totals[row][output]`. `first` starts a span."""
     arithmetic = rows[0].arithmetic
     segment, product = arithmetic.segment, arithmetic.product
-    new_sums = partial(Sums, v, product, len(rows), weights.vectors, weights.lanes)
+    shape = len(rows), weights.vectors, weights.lanes
+    new_sums = partial(fastest_sums, v, product, *shape, run=segment)
+
+    def end_segment(sums: Sums, column: Value) -> None:
+        values = [[sums[row, i] for i in range(weights.vectors)] for row in range(len(rows))]
+        flush(v, values, rows, weights, totals, column)
 
     with v.loop(first, stop, arithmetic.span) as start:
         if segment > BLOCK:
@@ -63,24 +37,24 @@ def multiply_tile(
             with v.loop(start, v.minimum(start + segment, stop), BLOCK) as column:
                 codes = [row.codes(column) for row in rows]
                 sums.add(codes, weights.block(column), range(0, BLOCK, product.depth))
-            _flush(v, sums, rows, weights, totals, start)
+            end_segment(sums, start)
         else:
             codes, block = [row.codes(start) for row in rows], weights.block(start)
             for within in range(0, BLOCK, segment):
                 sums = new_sums()
                 sums.add(codes, block, range(within, within + segment, product.depth))
-                _flush(v, sums, rows, weights, totals, start + within)
+                end_segment(sums, start + within)
 
 
-def _flush(
+def flush(
     v: Builder,
-    sums: Sums,
+    sums: Sequence[Sequence[Value]],
     rows: Sequence[EncodedRows],
     weights: Operands,
     totals: Pointer,
     column: Value,
 ) -> None:
-    """Scale the sums of the segment that starts at `column`, and add them to the totals."""
+    """Scale `sums[row][vector]` of the segment that starts at `column`, and add to the totals."""
     arithmetic, lanes, vectors = rows[0].arithmetic, weights.lanes, range(weights.vectors)
     scalings = [weights.scaling(column, vector) for vector in vectors if arithmetic.is_integer]
     for index, row in enumerate(rows):
@@ -88,7 +62,7 @@ def _flush(
         scale, code_sum = note.load(), (note + 1).load()
         for vector in vectors:
             place = totals + (index * weights.vectors + vector) * lanes
-            value = arithmetic.product.total(sums[index, vector])
+            value = arithmetic.product.total(sums[index][vector])
             if not arithmetic.is_integer:
                 place.store(place.load(lanes) + value)
                 continue

@@ -1,0 +1,71 @@
+"""The short suite: every operator family on one target, against the reference kernels."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import bitlathe as bl
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[[], Tensor]
+    tolerance: float  # relative to the largest result
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    error: float
+    passed: bool
+
+
+def check(target: str) -> Iterator[Outcome]:
+    """A case passes if it ran on `target` and agrees with the reference."""
+    for case in CASES:
+        with bl.limit_isa("reference"):
+            expected = _seeded(case).double()
+        results: list[Tensor] = []
+        with bl.limit_isa(target):
+            choices = bl.explain(lambda: results.append(_seeded(case)))  # noqa: B023
+        error = float((results[0].double() - expected).abs().max() / expected.abs().max())
+        generated = {choice.target for choice in choices} == {target}
+        yield Outcome(case.name, error, generated and error <= case.tolerance)
+
+
+def _seeded(case: Case) -> Tensor:
+    with torch.random.fork_rng(devices=()), torch.no_grad():
+        torch.manual_seed(0)
+        return case.run()
+
+
+def _linear(weights: str, route: str, dtype: torch.dtype) -> Tensor:
+    """Row counts that reach every tile height, on sizes that fill no tile."""
+    weight = bl.QWeight.from_float(torch.randn(45, 600), bl.Scheme(weights, matmul=route))
+    x, bias = torch.randn(66, 600).to(dtype), torch.randn(45).to(dtype)
+    return torch.cat([bl.ops.linear(rows, weight, bias) for rows in (x[:3], x[3:])])
+
+
+def _exact_sums() -> Tensor:
+    """Every scale is 1 and every sum is under 2**24, so nothing may round."""
+    floats, x = (torch.randint(-127, 128, (rows, 1000)).float() for rows in (20, 35))
+    floats[0], floats[1], x[0], floats[:, 0], x[:, 0] = 127, -127, 127, 127, -127
+    return bl.ops.linear(x, bl.QWeight.from_float(floats, bl.Scheme("int8", matmul="int8")))
+
+
+def _embedding() -> Tensor:
+    table = bl.QWeight.from_float(torch.randn(40, 70).half(), "int4")
+    return bl.ops.embedding(torch.tensor([39, 0, 17]), table)
+
+
+CASES = [
+    Case("linear, exact int8 sums", _exact_sums, 0),
+    Case("linear, int8 x int16", partial(_linear, "int8", "int16", torch.float32), 1e-5),
+    Case("linear, int4 x int8", partial(_linear, "int4", "int8_grouped", torch.float32), 1e-5),
+    Case("linear, int8 x bf16", partial(_linear, "int8", "dequantize", torch.bfloat16), 2**-7),
+    Case("embedding", _embedding, 2**-10),
+]

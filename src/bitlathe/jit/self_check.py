@@ -1,0 +1,95 @@
+"""Before a target is first used, its primitives must agree with their portable definitions."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.compiler import Module
+from bitlathe.jit.launch import Program
+from bitlathe.jit.targets import Target
+from bitlathe.jit.targets.matrix_unit import TILE_ROW_BYTES, TILE_ROWS, MatrixUnit
+from bitlathe.jit.targets.portable import PORTABLE, PRIMITIVES
+from bitlathe.jit.types import F16, F32, I8, I16, I32, U8, U16, Type
+from bitlathe.jit.values import Pointer, Value
+
+_ARGUMENTS = Arguments("samples", "out")
+_BYTES = TILE_ROWS * TILE_ROW_BYTES  # of each operand's samples, and room for each result
+
+Draw = Callable[[Type], Value]  # the next operand: a register of random bits
+
+# How to make each primitive's operands from random bits, within its contract.
+_OPERANDS: dict[str, Callable[[Draw], tuple[Value, ...]]] = {
+    "dot2_words": lambda draw: (draw(I32), draw(I16), draw(I16)),
+    "dot2_bytes": lambda draw: (draw(I16), draw(U8) & 127, draw(I8)),
+    "dot4_unsigned": lambda draw: (draw(I32), draw(U8), draw(I8)),
+    "dot4_signed": lambda draw: (draw(I32), draw(I8), draw(I8)),
+    "dot8_square": lambda draw: (draw(I32), draw(U8), draw(I8)),
+    "look_up_bytes": lambda draw: (draw(U8).shuffle(range(16)), draw(U8) & 15),
+    "pin": lambda draw: (draw(I32),),
+    "f16_to_f32": lambda draw: ((draw(I32).to(U16) & 0xFBFF).view(F16),),  # no NaN
+    "f32_to_f16": lambda draw: (draw(I32).to(F32) * 2.0**-15,),
+}
+
+
+@cache
+def objection(target: Target) -> str | None:
+    """Runs the target's code: ask only once the processor is known to have its features."""
+    if reason := target.permit():
+        return reason
+    wrong = disagreements(target)
+    if not wrong:
+        return None
+    reason = f"its {', '.join(wrong)} gave wrong results in the self-check"
+    warnings.warn(f"bitlathe will not use {target.name}: {reason}", RuntimeWarning, stacklevel=2)
+    return reason
+
+
+def disagreements(target: Target) -> list[str]:
+    names = [name for name in PRIMITIVES if target.primitives[name] is not PRIMITIVES[name]]
+    names += ["matrix_unit"] if target.matrix_unit else []
+    if not names:
+        return []
+    ours, expected = (_results(each, names, target.vector_bits) for each in (target, PORTABLE))
+    return [name for name, a, b in zip(names, ours, expected, strict=True) if (a != b).any()]
+
+
+def _results(target: Target, names: list[str], vector_bits: int) -> np.ndarray:
+    samples = np.random.default_rng(0).integers(0, 256, (3, _BYTES), dtype=np.uint8)
+    samples[1:, :256] = np.repeat([[255, 255, 128, 127], [127, 128, 128, 127]], 64, axis=1)
+    out = np.zeros((len(names), _BYTES), dtype=np.uint8)
+    generator = partial(_generate, names, vector_bits)
+    program = Program.of(Module.generate(target, {"self_check": generator}).load()["self_check"])
+    with torch._C._DisableTorchDispatch():
+        tensors = torch.from_numpy(samples), torch.from_numpy(out)
+    program(_ARGUMENTS.pack(*(tensor.data_ptr() for tensor in tensors)), 1)
+    return out
+
+
+def _generate(names: list[str], vector_bits: int, v: Builder) -> None:
+    samples, out = (_ARGUMENTS.pointer(v, name, U8) for name in _ARGUMENTS.names)
+    for index, name in enumerate(names):
+        if name == "matrix_unit":
+            _multiply_tiles(v, samples, out + index * _BYTES)
+            continue
+        with v.loop(0, _BYTES, vector_bits // 8) as offset:
+            operands = _OPERANDS[name](_drawing(samples + offset, vector_bits))
+            (out + index * _BYTES + offset).store(v.primitive(name, *operands).view(U8))
+
+
+def _drawing(samples: Pointer, vector_bits: int) -> Draw:
+    rows = iter(range(3))
+    return lambda type: (samples + next(rows) * _BYTES).view(type).load(vector_bits // type.bits)
+
+
+def _multiply_tiles(v: Builder, samples: Pointer, out: Pointer) -> None:
+    unit = (v.target.matrix_unit or MatrixUnit)(v)
+    with unit.configured([(TILE_ROWS, TILE_ROW_BYTES)] * 3):
+        for tile in range(3):
+            unit.load(tile, samples + tile * _BYTES, TILE_ROW_BYTES)
+        unit.dot(0, 2, 1)
+        unit.store(0, out, TILE_ROW_BYTES)
