@@ -28,6 +28,14 @@ def test_info_says_why_a_target_is_not_usable(cli, monkeypatch, tmp_path):
     assert str(tmp_path / "[red]:smile:") in printed
 
 
+def test_info_checks_every_usable_target(cli, monkeypatch):
+    monkeypatch.setenv("BITLATHE_MAX_ISA", "portable")
+    (outcomes,) = json.loads(cli("info", "--check", "--json").stdout)["checks"].values()
+    assert outcomes
+    assert all(outcome["passed"] for outcome in outcomes)
+    assert "Check of portable" in cli("info", "--check").stdout
+
+
 def test_a_bad_environment_variable_is_named(refusal, monkeypatch):
     monkeypatch.setenv("BITLATHE_MAX_ISA", "avx3")
     assert "BITLATHE_MAX_ISA 'avx3'" in refusal("info")

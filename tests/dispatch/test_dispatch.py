@@ -67,6 +67,7 @@ def test_a_limit_holds_inside_its_block_only(layer):
             (choice,) = bl.explain(layer)
     assert choice.target == "reference"
     assert choice.rejected[before.kernel] == "limit_isa allows nothing above reference"
+    assert str(choice).count("limit_isa allows") == 1
     assert bl.explain(layer)[0] == before
 
 

@@ -12,7 +12,7 @@ from bitlathe.bench import machine
 from bitlathe.bench.check import Outcome
 from bitlathe.bench.check import check as short_suite
 from bitlathe.cli import options, output
-from bitlathe.dispatch.isa import REFERENCE, target_objection
+from bitlathe.dispatch.isa import target_objection
 from bitlathe.jit.settings import cache_folder
 from bitlathe.jit.targets import TARGETS
 
@@ -29,8 +29,7 @@ def run(check: _Check = False, as_json: options.Json = False) -> None:
     """Show the processor, the target chosen and why, the cache and versions."""
     objections = {name: target_objection(target) for name, target in TARGETS.items()}
     usable = [name for name, why in objections.items() if not why]
-    chosen = next(iter(usable), REFERENCE)
-    facts = {**machine.describe(), "target": chosen, "cache": str(cache_folder())}
+    facts = {**machine.describe(), "cache": str(cache_folder())}
     versions = {
         "bitlathe": bitlathe.__version__,
         "python": platform.python_version(),
@@ -40,8 +39,8 @@ def run(check: _Check = False, as_json: options.Json = False) -> None:
         verdicts = {
             name: f"not usable: {why}" if why else "usable" for name, why in objections.items()
         }
-        if chosen in verdicts:
-            verdicts[chosen] = "usable, and chosen as the best that is"
+        if usable:
+            verdicts[usable[0]] = "usable, and chosen as the best that is"
         _show("Machine", facts)
         _show("Targets, best first", verdicts)
         _show("Versions", {name: found or "not installed" for name, found in versions.items()})

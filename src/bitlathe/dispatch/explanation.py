@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,24 +17,41 @@ class Choice:
     target: str
     problem: str
     rejected: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # The targets whose kernels all lost, and why. That is the same for every problem.
+    _unusable: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
-        kernels_by_reason = defaultdict(list)
-        for kernel, reason in self.rejected.items():
-            kernels_by_reason[reason].append(kernel)
-        lines = [f"{self.op}: {self.problem}", f"  runs {self.kernel} on {self.target}"]
-        for reason, (first, *others) in kernels_by_reason.items():
-            more = f" and {len(others)} more" if others else ""
-            lines.append(f"  not {first}{more}: {reason}")
-        return "\n".join(lines)
+        return "\n".join([*self._own_lines(), *_target_lines(self._unusable)])
+
+    def _own_lines(self) -> Iterator[str]:
+        yield f"{self.op}: {self.problem}"
+        yield f"  runs {self.kernel} on {self.target}"
+        for reason, (first, *others) in _by_reason(self.rejected).items():
+            if reason not in self._unusable.values():
+                yield f"  not {first}{f' and {len(others)} more' if others else ''}: {reason}"
+
+
+def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return names
+
+
+def _target_lines(unusable: Mapping[str, str]) -> list[str]:
+    return [f"not on {', '.join(names)}: {why}" for why, names in _by_reason(unusable).items()]
 
 
 class Explanation(tuple[Choice, ...]):
     """One choice for every operator call, in order. Printing it counts the repeats."""
 
     def __str__(self) -> str:
-        counted = [f"{count} x {choice}" for choice, count in Counter(self).items()]
-        return "\n".join(counted) or "no bitlathe operator ran"
+        lines, unusable = [], dict[str, str]()
+        for choice, count in Counter(self).items():
+            heading, *details = choice._own_lines()
+            lines += [f"{count} x {heading}", *details]
+            unusable.update(choice._unusable)
+        return "\n".join([*lines, *_target_lines(unusable)]) or "no bitlathe operator ran"
 
     __repr__ = __str__
 

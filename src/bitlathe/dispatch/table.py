@@ -54,10 +54,12 @@ class Candidate(Generic[Problem, Kernel]):
     def target_name(self) -> str:
         return self.target if isinstance(self.target, str) else self.target.name
 
+    def target_objection(self) -> str | None:
+        return target_objection(self.target) if isinstance(self.target, Target) else None
+
     def objection(self, problem: Problem) -> str | None:
-        if isinstance(self.target, Target) and (reason := target_objection(self.target)):
-            return reason
-        return next(filter(None, (need.objection(problem) for need in self.requires)), None)
+        reasons = (need.objection(problem) for need in self.requires)
+        return self.target_objection() or next(filter(None, reasons), None)
 
 
 class Table(Generic[Problem, Kernel]):
@@ -88,12 +90,15 @@ class Table(Generic[Problem, Kernel]):
         return chosen
 
     def _build_best(self, problem: Problem) -> tuple[Choice, Kernel]:
-        rejected = {}
+        rejected, unusable = {}, {}
         for candidate in self.candidates:
+            name, target = candidate.name, candidate.target_name
             if reason := candidate.objection(problem):
-                rejected[candidate.name] = reason
+                rejected[name] = reason
+                if candidate.target_objection():
+                    unusable[target] = reason
                 continue
-            choice = Choice(self.op, candidate.name, candidate.target_name, str(problem), rejected)
+            choice = Choice(self.op, name, target, str(problem), rejected, unusable)
             if verbose():
                 announce(choice)
             return choice, candidate.build(problem)
