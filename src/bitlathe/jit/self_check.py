@@ -22,6 +22,12 @@ _BYTES = TILE_ROWS * TILE_ROW_BYTES  # of each operand's samples, and room for e
 
 Draw = Callable[[Type], Value]  # the next operand: a register of random bits
 
+
+def _four_registers(draw: Draw) -> tuple[Value]:
+    """I32 just inside and just outside the range of a byte."""
+    return (draw(I8).to(I32) * 3,)
+
+
 # How to make each primitive's operands from random bits, within its contract.
 _OPERANDS: dict[str, Callable[[Draw], tuple[Value, ...]]] = {
     "dot2_words": lambda draw: (draw(I32), draw(I16), draw(I16)),
@@ -30,6 +36,8 @@ _OPERANDS: dict[str, Callable[[Draw], tuple[Value, ...]]] = {
     "dot4_signed": lambda draw: (draw(I32), draw(I8), draw(I8)),
     "dot8_square": lambda draw: (draw(I32), draw(U8), draw(I8)),
     "look_up_bytes": lambda draw: (draw(U8).shuffle(range(16)), draw(U8) & 15),
+    "saturate_to_i8": _four_registers,
+    "saturate_to_u8": _four_registers,
     "pin": lambda draw: (draw(I32),),
     "f16_to_f32": lambda draw: ((draw(I32).to(U16) & 0xFBFF).view(F16),),  # no NaN
     "f32_to_f16": lambda draw: (draw(I32).to(F32) * 2.0**-15,),

@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets.target import Primitive, Target, Tile
-from bitlathe.jit.types import BF16, F16, F32, I16, I32, U8, U16, U32, Type
+from bitlathe.jit.types import BF16, F16, F32, I8, I16, I32, U8, U16, U32, Type
 from bitlathe.jit.values import Value
 
 
@@ -60,6 +60,15 @@ def look_up_bytes(v: Builder, table: Value, indices: Value) -> Value:
     return found.value
 
 
+def saturate_to_i8(v: Builder, values: Value) -> Value:
+    """Any number of I32 lanes, each clamped to I8."""
+    return v.minimum(v.maximum(values, -128), 127).to(I8)
+
+
+def saturate_to_u8(v: Builder, values: Value) -> Value:
+    return v.minimum(v.maximum(values, 0), 255).to(U8)
+
+
 def multiply_add(v: Builder, sums: Value, a: Value, b: Value) -> Value:
     return v.multiply_add(a, b, sums)
 
@@ -110,6 +119,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "dot8_square": dot8_square,
     "multiply_add": multiply_add,
     "look_up_bytes": look_up_bytes,
+    "saturate_to_i8": saturate_to_i8,
+    "saturate_to_u8": saturate_to_u8,
     "pin": pin,
     "bf16_to_f32": bf16_to_f32,
     "f32_to_bf16": f32_to_bf16,
