@@ -1,0 +1,100 @@
+"""The candidates for convolutions with quantized filters."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from bitlathe.dispatch import Candidate, OneOf, Requirement, Table
+from bitlathe.formats.panels import BLOCK, PANEL
+from bitlathe.formats.routes import ROUTES, Route
+from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
+from bitlathe.jit.targets import TARGETS, Target
+from bitlathe.jit.types import TYPE_OF
+from bitlathe.kernels.conv_geometry import Geometry, by
+from bitlathe.kernels.conv_problems import ConvKernel, ConvProblem
+from bitlathe.kernels.cpu.conv.binding import Generator, Launch
+from bitlathe.kernels.cpu.conv.narrow import Narrow, is_narrow
+from bitlathe.kernels.cpu.conv.patches import Patches
+from bitlathe.kernels.cpu.conv.plan import Block
+from bitlathe.kernels.cpu.conv.winograd import Winograd
+from bitlathe.kernels.cpu.products import WORDS, Arithmetic, Product, products_of
+from bitlathe.kernels.linear import settle_route
+from bitlathe.kernels.reference import conv as reference
+from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
+
+
+@dataclass(frozen=True)
+class NarrowGroups:
+    def objection(self, problem: ConvProblem, /) -> str | None:
+        if not is_narrow(problem.geometry):
+            return "needs groups of 1, 2, 4 or 8 outputs, and of no more inputs than that"
+        return None
+
+
+@dataclass(frozen=True)
+class SuitsWinograd:
+    def objection(self, problem: ConvProblem, /) -> str | None:
+        geometry, weights = problem.geometry, problem.weights
+        if geometry.filter not in ((3, 3), (1, 3, 3)):
+            return f"filter is {by(geometry.filter)}; needs 3x3"
+        if geometry.transposed or max(*geometry.stride, *geometry.dilation) > 1:
+            return "needs stride and dilation 1, not transposed"
+        if not problem.automatic:
+            return f"route {problem.route.name} rounds patches, not transformed tiles"
+        if weights.group is not None or weights.offset:
+            return f"weights are {weights}; needs signed integers with one scale for each output"
+        if geometry.inputs % BLOCK or (geometry.groups > 1 and geometry.outputs % (4 * PANEL)):
+            return f"needs inputs in multiples of {BLOCK}, and groups' outputs of {4 * PANEL}"
+        return None
+
+
+def _block(problem: ConvProblem) -> Block:
+    return None if problem.channels_last else 1
+
+
+def narrow(problem: ConvProblem) -> Narrow:
+    type, geometry = TYPE_OF[problem.dtype], problem.geometry
+    return Narrow(problem.weights, (type, type), _block(problem), geometry.inputs, geometry.outputs)
+
+
+def winograd(problem: ConvProblem) -> Winograd:
+    return Winograd(problem.weights, TYPE_OF[problem.dtype], _block(problem))
+
+
+def patches(product: Product, problem: ConvProblem) -> Patches:
+    geometry, arithmetic = problem.geometry, Arithmetic(problem.weights, problem.route, product)
+    skips_zeros = geometry.transposed and max(geometry.stride) > 1
+    return Patches(arithmetic, TYPE_OF[problem.dtype], _block(problem), skips_zeros)
+
+
+def _launch(
+    target: Target, generator: Callable[[ConvProblem], Generator], problem: ConvProblem
+) -> ConvKernel:
+    return Launch.of(generator(problem), target, problem.geometry)
+
+
+def _generated() -> Iterator[Candidate[ConvProblem, ConvKernel]]:
+    for target in TARGETS.values():
+        products = products_of(target)
+        kernels: list[tuple[str, Callable[[ConvProblem], Generator], Requirement[ConvProblem]]] = [
+            ("narrow", narrow, NarrowGroups()),
+            *([("winograd", winograd, SuitsWinograd())] if WORDS in products else []),
+            *((f"patches.{p.name}", partial(patches, p), ExactWith(p)) for p in products),
+        ]
+        for name, generator, requirement in kernels:
+            build = partial(_launch, target, generator)
+            yield Candidate(
+                f"conv.{name}.{target.name}", build, [ON_CPU, F32_OR_HALF, requirement], target
+            )
+
+
+CONV: Table[ConvProblem, ConvKernel] = Table(
+    "conv",
+    [*_generated(), Candidate("conv.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)])],
+    alternatives={"dtype": FLOAT_DTYPES},
+)
+
+
+def settle_conv_route(name: str, weights: WeightFormat, device: str, geometry: Geometry) -> Route:
+    """As for `linear`, but narrow groups use each input too few times to gain by rounding it."""
+    return ROUTES["dequantize"] if is_narrow(geometry) else settle_route(name, weights, device)

@@ -1,0 +1,10 @@
+"""Convolutions. A thread takes a *box* of output pixels at a time, and copies the inputs that they
+read into its *window*: padded and channels-last, however the image lies in memory.
+
+    plan     cuts the output into boxes and writes the argument block
+    frame    reads that block in generated code, and hands out the boxes
+    window   fills a window                  output   stores a box's results
+
+Each kernel multiplies a window by the filter in its own way: `patches`, `winograd` and `narrow`
+for quantized filters, and `direct` for the plain ones of `conv2d`.
+"""

@@ -1,0 +1,113 @@
+"""Depthwise convolutions, and others whose groups are narrower than a vector.
+
+Each lane is an output channel with inputs of its own, so nothing is broadcast, and rounding the
+inputs would save nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bitlathe.formats.panels import BLOCK, PANEL
+from bitlathe.formats.routes import ROUTES
+from bitlathe.formats.weights import WeightFormat
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.targets import Target
+from bitlathe.jit.types import F32, I32, U8, Type
+from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.conv_geometry import Geometry, phases
+from bitlathe.kernels.cpu.conv.frame import Frame
+from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
+from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div
+from bitlathe.kernels.cpu.conv.window import Window
+from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.operands import Decoded
+from bitlathe.kernels.cpu.products import FLOATS, Arithmetic
+
+_PIXELS = 256  # in a box; its window then stays in a first-level cache
+_SUMS = 8  # registers of them: enough to hide the latency of a multiply-add
+
+
+def is_narrow(geometry: Geometry) -> bool:
+    """Whether a panel's outputs are several whole groups, whose inputs fit one vector."""
+    inputs, outputs = geometry.inputs, geometry.outputs
+    return geometry.groups > 1 and inputs <= outputs < PANEL and PANEL % outputs == 0
+
+
+@dataclass(frozen=True)
+class Narrow:
+    # None for plain weights `[panel][column][output]`: F32, or I32 for integer images.
+    weights: WeightFormat | None
+    types: tuple[Type, Type]  # of the input and the output
+    block: Block
+    inputs: int  # of a group, as are the outputs
+    outputs: int
+    epilogue: Epilogue = add_bias
+
+    arguments: ClassVar = Arguments(*COMMON, "columns", "tap_count", "decoded", "taps")
+
+    def generate(self, v: Builder) -> None:
+        frame = Frame(v, self.arguments, (self.block, self.block))
+        source, result = self.types
+        window = Window(frame, source, I32 if source.is_signed else F32)
+        outputs = frame["groups"] * self.outputs
+        with frame.share(1, (outputs + (PANEL - 1)) // PANEL) as piece:
+            with v.when(piece.is_new):
+                window.move_to(piece.box)
+            first = piece.stripe * PANEL
+            count = v.minimum(outputs - first, PANEL)
+            window.fill(first // self.outputs * self.inputs, count // self.outputs * self.inputs)
+            weights = self._panel(frame, piece.stripe, window.type)
+            with Stripe(piece.box, result, first, count, PANEL).writing(self.epilogue) as put:
+                self._multiply(window, weights, piece.box.rows, put)
+
+    def steps(self, target: Target, geometry: Geometry) -> list[Step]:
+        steps = []
+        for phase in phases(geometry):
+            plan = Plan(geometry, phase, (self.block, self.block), _PIXELS, PANEL)
+            taps = plan.taps()
+            values = {"columns": geometry.columns, "tap_count": len(taps)}
+            memory = {"decoded": ceil_div(geometry.columns, BLOCK) * BLOCK * PANEL * F32.size}
+            table = [n for tap, offset in taps.items() for n in (offset, tap * self.inputs * PANEL)]
+            steps.append(Step(plan, PANEL, values, memory, {"taps": table}))
+        return steps
+
+    def _panel(self, frame: Frame, panel: Value, type: Type) -> Pointer:
+        """Its weights as `[column][output]`."""
+        v, columns = frame.v, frame["columns"]
+        if self.weights is None:
+            return frame.pointer("weight", type) + panel * columns * PANEL
+        rows, floats = frame["groups"] * self.outputs, frame.memory("decoded", F32)
+        matrix = PackedMatrix(self.weights, frame.pointer("weight", U8), rows, columns)
+        arithmetic = Arithmetic(self.weights, ROUTES["dequantize"], FLOATS)
+        decoded = Decoded(arithmetic, matrix.strips(v, panel, PANEL))
+        with v.loop(0, columns, BLOCK) as column:
+            operand = decoded.block(column)
+            for within in range(BLOCK):
+                parts = [operand(within, vector) for vector in range(decoded.vectors)]
+                (floats + (column + within) * PANEL).store(v.join(parts))
+        return floats
+
+    def _multiply(self, window: Window, weights: Pointer, rows: Value, put: Put) -> None:
+        frame, v = window.frame, window.frame.v
+        height = _SUMS * min(v.lanes(), PANEL) // PANEL
+        multiply_add: Callable[[Value, Value, Value], Value] = (
+            v.multiply_add if window.type.is_float else lambda a, b, c: a * b + c
+        )
+        group_starts = [lane // self.outputs * self.inputs for lane in range(PANEL)]
+        with v.loop(0, rows, height) as first:
+            origins = frame.memory("origins") + first
+            pixels = [window.start + (origins + row).load() for row in range(height)]
+            sums = [v.variable(v.constant(0, window.type, PANEL)) for _ in pixels]
+            with v.loop(frame["tap_count"]) as tap:
+                offset, column = ((frame.table("taps") + (2 * tap + n)).load() for n in (0, 1))
+                for channel in range(self.inputs):
+                    weight = (weights + column + channel * PANEL).load(PANEL)
+                    for pixel, own in zip(pixels, sums, strict=True):
+                        values = (pixel + offset).load(PANEL)
+                        picked = values.shuffle(start + channel for start in group_starts)
+                        own.value = multiply_add(picked, weight, own.value)
+            for row, own in enumerate(sums):
+                with v.when(first + row < rows):
+                    put(first + row, own.value)

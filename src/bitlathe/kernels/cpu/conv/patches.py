@@ -1,0 +1,157 @@
+"""A convolution as a linear layer on patches, for every format and route.
+
+A patch is a row like any other, with scales of its own. Only one box of them exists at a time.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bitlathe.formats.panels import BLOCK
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.targets import Target
+from bitlathe.jit.types import F32, U8, Type
+from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.conv_geometry import Geometry, Sweep, phases
+from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks, row_stride
+from bitlathe.kernels.cpu.conv.frame import Frame
+from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
+from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Block, Plan, Step, ceil_div, spread
+from bitlathe.kernels.cpu.conv.selection import SomeBlocks
+from bitlathe.kernels.cpu.conv.window import Window
+from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, thread_scratch_bytes, tile_for
+from bitlathe.kernels.cpu.products import Arithmetic
+
+_BOX_BYTES = 128 << 10  # of encoded patches; with their window they stay in a second-level cache
+_FEWEST_ROWS = 64  # under this many, decoding the weights for each box costs more than misses do
+
+
+@dataclass(frozen=True)
+class Patches:
+    arithmetic: Arithmetic
+    type: Type
+    block: Block
+    # A phase of a transposed convolution uses only some taps. Its patches have zeros for the
+    # others, and with this set, whole blocks of those zeros are left out.
+    skips_zeros: bool = False
+    epilogue: Epilogue = add_bias
+
+    arguments: ClassVar = Arguments(
+        *COMMON,
+        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run"),
+        *("matmul", "encoded", "patch"),
+        *("copies", "kept_blocks"),
+    )
+
+    def generate(self, v: Builder) -> None:
+        frame = Frame(v, self.arguments, (self.block, self.block))
+        window, outputs = Window(frame, self.type, F32), frame["outputs"]
+        width = tile_for(v.target, self.arithmetic).columns
+        packed, all_outputs = frame.pointer("weight", U8), frame["groups"] * outputs
+        weights = PackedMatrix(self.arithmetic.weights, packed, all_outputs, frame["columns"])
+        if self.skips_zeros:
+            weights = SomeBlocks.of(weights, frame["kept_columns"], frame.table("kept_blocks"))
+        encoded = EncodedRows(self.arithmetic, frame.memory("encoded", U8), weights.padded_columns)
+        with v.loop(0, weights.columns, CHUNK) as column:
+            (frame.memory("patch", F32) + column).store(v.constant(0, F32, CHUNK))
+
+        with frame.share(frame["groups"], frame["stripes"]) as piece:
+            rows = piece.box.rows
+            with v.when(piece.is_new):
+                window.move_to(piece.box)
+                window.fill(piece.group * frame["inputs"], frame["inputs"])
+                with v.loop(rows) as row:
+                    read = read_blocks(_patch(window, row), weights.columns)
+                    encode_row(v, read, encoded.from_row(row))
+            # Groups are not padded, so one may start or end inside a stripe of the matrix.
+            number = piece.group * outputs // width + piece.stripe
+            first = v.maximum(number * width, piece.group * outputs)
+            stop = v.minimum((number + 1) * width, (piece.group + 1) * outputs)
+            stripe = Stripe(piece.box, self.type, first, stop - first, width)
+            with v.when(first < stop), stripe.writing(self.epilogue) as put:
+                own = _from_lane(v, first - number * width, put)
+                matmul = Matmul(
+                    v, encoded, rows, weights, lambda _: own, frame.memory("matmul", U8)
+                )
+                matmul.stage_stripe(number, v.index(0), rows)
+
+    def steps(self, target: Target, geometry: Geometry) -> list[Step]:
+        return [self._step(target, geometry, phase) for phase in phases(geometry)]
+
+    def _step(self, target: Target, geometry: Geometry, phase: tuple[Sweep, ...]) -> Step:
+        arithmetic, inputs, outputs = self.arithmetic, geometry.inputs, geometry.outputs
+        width = tile_for(target, arithmetic).columns
+        in_use = math.prod(len(sweep.taps) for sweep in phase) * inputs
+        fitting = _BOX_BYTES // row_stride(arithmetic, in_use)
+        pixels = min(max(fitting, _FEWEST_ROWS), BAND_ROWS)
+        plan = Plan(geometry, phase, (self.block, self.block), pixels, spread(inputs))
+
+        taps = plan.taps()
+        kept = self._kept_blocks(geometry, list(taps))
+        columns = len(kept) * BLOCK if self.skips_zeros else geometry.columns
+        moved_to = {start: index * BLOCK for index, start in enumerate(kept)}
+        copies: list[list[int]] = []
+        for tap, offset in taps.items():
+            within = tap * inputs % BLOCK
+            column = moved_to[tap * inputs - within] + within
+            if copies and offset - copies[-1][0] == column - copies[-1][1] == copies[-1][2]:
+                copies[-1][2] += inputs
+            else:
+                copies.append([offset, column, inputs])
+
+        starts = range(0, geometry.groups * outputs, outputs)
+        values = {
+            "columns": geometry.columns,
+            "kept_columns": columns,
+            "stripes": max(ceil_div(start % width + outputs, width) for start in starts),
+            "copy_count": len(copies),
+            "is_one_run": copies == [[0, 0, columns]],
+        }
+        memory = {
+            "matmul": thread_scratch_bytes(target, arithmetic),
+            "encoded": plan.rows * row_stride(arithmetic, len(kept) * BLOCK),
+            "patch": (columns + CHUNK) * F32.size,
+        }
+        tables = {"copies": [n for copy in copies for n in copy], "kept_blocks": [*kept, 0]}
+        return Step(plan, width, values, memory, tables)
+
+    def _kept_blocks(self, geometry: Geometry, taps: list[int]) -> list[int]:
+        """Their first columns. Blocks that share a sum and a scale are kept together."""
+        blocks = range(0, geometry.columns, BLOCK)
+        if not self.skips_zeros:
+            return list(blocks)
+        unit = self.arithmetic.span if self.arithmetic.weights.group else BLOCK
+        inputs, used = geometry.inputs, set[int]()
+        for tap in taps:
+            used.update(range(tap * inputs // unit, ceil_div((tap + 1) * inputs, unit)))
+        return [start for start in blocks if start // unit in used] or [0]
+
+
+def _patch(window: Window, row: Value) -> Pointer:
+    """A row's patch: in the window if it lies there in one piece, or else gathered from it."""
+    frame, v = window.frame, window.frame.v
+    origin = window.start + (frame.memory("origins") + row).load()
+    patch, scattered = frame.memory("patch", F32), frame["is_one_run"].equals(0)
+    with v.when(scattered), v.loop(frame["copy_count"]) as index:
+        copy = frame.table("copies") + 3 * index
+        offset, column, length = ((copy + field).load() for field in range(3))
+        with v.loop(0, length, CHUNK) as done:
+            (patch + column + done).store((origin + offset + done).load(CHUNK))
+        (patch + column + length).store(v.constant(0, F32, CHUNK))  # where that ran over
+    return v.pointer(v.select(scattered, patch.address, origin.address), F32)
+
+
+def _from_lane(v: Builder, lane: Value, put: Put) -> Put:
+    """`put`, with the totals moved down so that `lane` comes first."""
+
+    def put_moved(row: Value, totals: Value) -> None:
+        moved = v.variable(totals)
+        with v.when(lane > 0):
+            staging = v.stack(F32, 2 * totals.lanes)
+            staging.store(v.join([totals, totals]))
+            moved.value = (staging + lane).load(totals.lanes)
+        put(row, moved.value)
+
+    return put_moved

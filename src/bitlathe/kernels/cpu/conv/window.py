@@ -1,0 +1,142 @@
+"""Copying the inputs of a box into its window, with padding, as `[pixel][channel]`.
+
+Stores are whole vectors. They run over into pixels that are written later.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.types import Type
+from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.conv_geometry import PADDING_MODES
+from bitlathe.kernels.cpu.conv.frame import Box, Frame, loops, transposed
+from bitlathe.kernels.cpu.conv.plan import AXES, CHUNK
+
+_ZERO = -(1 << 60)  # in place of an offset; any sum of offsets that has it stays negative
+_WORTH_TRANSPOSING = 3  # pixels in a row
+
+
+@dataclass(frozen=True)
+class Window:
+    frame: Frame
+    source: Type
+    type: Type
+
+    @property
+    def start(self) -> Pointer:
+        return self.frame.memory("window", self.type)
+
+    def move_to(self, box: Box) -> None:
+        """List the box's rows and, for each axis, the offsets of the window's pixels in `x`."""
+        frame, v = self.frame, self.frame.v
+        box.list_rows()
+        for axis, first in enumerate(box.firsts):
+            names = ("size", "start", "stride", "runs", "run", "jump", "step", "x_step")
+            size, start, stride, runs, run, jump, step, x_step = (
+                frame[f"{n}{axis}"] for n in names
+            )
+            offsets = frame.memory(f"coordinates{axis}")
+            with loops(v, [runs, run]) as (tap, index):
+                wanted = start + first * stride + tap * jump + index * step
+                found = _padded(v, wanted, size, frame["padding_mode"])
+                inside = (found >= 0) & (found < size)
+                (offsets + tap * run + index).store(v.select(inside, found * x_step, _ZERO))
+        if frame.x_channels.block == 1:
+            self._count_contiguous()
+
+    def fill(self, first: Value, channels: Value) -> None:
+        """Copy that many channels, from channel `first` on."""
+        if self.frame.x_channels.block == 1:
+            self._transpose_planes(first, channels)
+        else:
+            self._copy_pixels(first, channels)
+
+    def _copy_pixels(self, first: Value, channels: Value) -> None:
+        frame, v, layout = self.frame, self.frame.v, self.frame.x_channels
+        x, whole = frame.pointer("x", self.source), channels & -2 * CHUNK
+        with self._lines() as (line, pixels), v.loop(self._extents[-1]) as index:
+            offset, pixel = line + (self._columns + index).load(), pixels + index * frame["pitch"]
+            with v.when(offset < 0), v.loop(0, channels, CHUNK) as channel:
+                (pixel + channel).store(v.constant(0, self.type, CHUNK))
+            with v.when(offset >= 0):
+                with v.loop(0, whole, 2 * CHUNK) as channel:
+                    values = layout.load(x + offset, first + channel, 2 * CHUNK)
+                    (pixel + channel).store(values.to(self.type))
+                with v.loop(whole, channels, CHUNK) as channel:
+                    values = layout.gather(x + offset, first + channel, first + channels, CHUNK)
+                    (pixel + channel).store(values.to(self.type))
+
+    def _transpose_planes(self, first: Value, channels: Value) -> None:
+        """The last channels go first, since they run over into the next pixel's first ones."""
+        frame, v, pitch = self.frame, self.frame.v, self.frame["pitch"]
+        x, top = frame.pointer("x", self.source), (channels - 1) & -CHUNK
+        with v.loop(0, channels, CHUNK) as done:
+            channel, index = top - done, v.variable(v.index(0))
+            planes = [
+                (first + v.minimum(channel + lane, channels - 1)) * frame["x_plane"]
+                for lane in range(CHUNK)
+            ]
+            last_safe = frame["elements"] - CHUNK - planes[-1]
+            with self._lines() as (line, pixels):
+                index.value = v.index(0)
+                with v.repeat(lambda: index.value < self._extents[-1]):
+                    offset = line + (self._columns + index.value).load()
+                    count = (frame.memory("contiguous") + index.value).load()
+                    pixel, sources = pixels + channel + index.value * pitch, x + offset
+                    many = (offset >= 0) & (offset <= last_safe) & (count >= _WORTH_TRANSPOSING)
+                    index.value += v.select(many, count, 1)
+                    with v.when(many):
+                        rows = [(sources + plane).load(CHUNK).to(self.type) for plane in planes]
+                        for step, values in enumerate(transposed(rows)):
+                            (pixel + step * pitch).store(values)
+                    with v.when(~many):
+                        pixel.store(v.constant(0, self.type, CHUNK))
+                        with v.when(offset >= 0):
+                            lanes = [(sources + plane).load() for plane in planes]
+                            pixel.store(v.join(lanes).to(self.type))
+
+    def _count_contiguous(self) -> None:
+        """For each pixel of a line, how many from it on are neighbours in `x`, up to a chunk."""
+        v, extent = self.frame.v, self._extents[-1]
+        count, following = v.variable(v.index(0)), v.variable(v.index(_ZERO))
+        with v.loop(extent) as done:
+            index = extent - 1 - done
+            offset = (self._columns + index).load()
+            joined = following.value.equals(offset + 1)
+            count.value = v.select(joined, v.minimum(count.value + 1, CHUNK), 1)
+            following.value = offset
+            (self.frame.memory("contiguous") + index).store(count.value)
+
+    @contextmanager
+    def _lines(self) -> Iterator[tuple[Value, Pointer]]:
+        """Loop over the window's lines: each one's offset in `x`, and its first pixel."""
+        frame, (*outer, width) = self.frame, self._extents
+        with loops(frame.v, outer) as indices:
+            offset, number = frame.v.index(0), frame.v.index(0)
+            for axis, index in enumerate(indices):
+                offset += (frame.memory(f"coordinates{axis}") + index).load()
+                number = number * outer[axis] + index
+            yield offset, self.start + number * width * frame["pitch"]
+
+    @property
+    def _extents(self) -> list[Value]:
+        return [a * b for a, b in zip(self.frame.axes("runs"), self.frame.axes("run"), strict=True)]
+
+    @property
+    def _columns(self) -> Pointer:
+        return self.frame.memory(f"coordinates{AXES - 1}")
+
+
+def _padded(v: Builder, wanted: Value, size: Value, mode: Value) -> Value:
+    """The coordinate that stands in for `wanted`. If that too is outside, the input is zero."""
+    last = size - 1
+    stand_ins = {
+        "reflect": last - abs(last - abs(wanted)),
+        "replicate": v.minimum(v.maximum(wanted, 0), last),
+        "circular": wanted + v.select(wanted < 0, size, v.select(wanted > last, -size, 0)),
+    }
+    for name, stand_in in stand_ins.items():
+        wanted = v.select(mode.equals(PADDING_MODES.index(name)), stand_in, wanted)
+    return wanted

@@ -1,0 +1,232 @@
+"""3x3 filters by Winograd's F(2x2, 3x3): 16 multiplications for four outputs, in place of 36.
+
+A *tile* of 4x4 inputs is transformed in float and rounded to words with one scale. The filter's
+codes are transformed exactly, as they are staged, so no second copy of them is ever kept. Each of
+the 16 *points* of the transform is then a matmul over the input channels.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
+from typing import ClassVar
+
+from bitlathe.formats.panels import BLOCK, LINE, PANEL
+from bitlathe.formats.routes import Route
+from bitlathe.formats.weights import WeightFormat
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.targets import Target
+from bitlathe.jit.types import F32, I16, U8, U32, Type
+from bitlathe.jit.values import Index, Pointer, Value, Variable
+from bitlathe.kernels.conv_geometry import Geometry, phases
+from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
+from bitlathe.kernels.cpu.conv.frame import Box, Frame, dot, loops
+from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
+from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div, spread
+from bitlathe.kernels.cpu.conv.window import Window
+from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.matmul import row_tiles, tile_for
+from bitlathe.kernels.cpu.operands import Decoded
+from bitlathe.kernels.cpu.products import WORDS, Arithmetic
+from bitlathe.kernels.cpu.tile import Sums
+
+POINTS = 16
+_DEPTH = 128  # input channels that are staged, and summed in 32 bits, at once
+# A transformed weight is a sum of up to nine codes: 128 * (9 * 128) * 14563 is just under 2**31.
+_ROUNDING = Route("winograd", limit=14563)
+_BOX_BYTES = 128 << 10  # of encoded tiles
+_FEWEST_TILES = (
+    56  # under this many, transforming the filter for each box costs more than misses do
+)
+_MOST_TILES = 64
+
+
+def _of_inputs(d: Sequence[Value]) -> list[Value]:
+    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+
+
+def _of_weights(g: Sequence[Value]) -> list[Value]:
+    """The middle two are doubled, to stay whole. `_of_products` halves them."""
+    ends = g[0] + g[2]
+    return [g[0], ends + g[1], ends - g[1], g[2]]
+
+
+def _of_products(m: Sequence[Value]) -> list[Value]:
+    multiply_add = m[0].builder.multiply_add
+    return [multiply_add(m[1] + m[2], 0.5, m[0]), multiply_add(m[1] - m[2], 0.5, -m[3])]
+
+
+def _transformed(
+    transform: Callable[[Sequence[Value]], list[Value]], size: int, at: Callable[[int], Value]
+) -> list[Value]:
+    """Along both axes of the square whose entries, in row-major order, `at` gives."""
+    rows = [transform([at(row * size + i) for i in range(size)]) for row in range(size)]
+    columns = [transform(column) for column in zip(*rows, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in row]
+
+
+@dataclass(frozen=True)
+class Winograd:
+    weights: WeightFormat  # signed codes of up to 8 bits, with a scale for each row
+    type: Type
+    block: Block
+    epilogue: Epilogue = add_bias
+
+    arguments: ClassVar = Arguments(*COMMON, "point_pitch", "tile", "encoded", "stage", "totals")
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.weights, _ROUNDING, WORDS)
+
+    def generate(self, v: Builder) -> None:
+        frame = Frame(v, self.arguments, (self.block, self.block))
+        window, inputs, outputs = Window(frame, self.type, F32), frame["inputs"], frame["outputs"]
+        width = tile_for(v.target, self.arithmetic).columns
+        with frame.share(frame["groups"], (outputs + (width - 1)) // width) as piece:
+            first = piece.group * outputs + piece.stripe * width
+            work = _Piece(piece.box, self.arithmetic, first, width)
+            with v.when(piece.is_new):
+                window.move_to(piece.box)
+                window.fill(piece.group * inputs, inputs)
+                work.encode(window)
+            upcoming = v.variable(v.index(0))
+            with v.loop(0, inputs, _DEPTH) as channel:
+                depth = v.minimum(inputs - channel, _DEPTH)
+                work.stage(channel, depth)
+                work.multiply(channel, depth, upcoming)
+            count = v.minimum(outputs - piece.stripe * width, width)
+            with Stripe(piece.box, self.type, first, count, width).writing(self.epilogue) as put:
+                work.finish(put)
+
+    def steps(self, target: Target, geometry: Geometry) -> list[Step]:
+        inputs, width = geometry.inputs, tile_for(target, self.arithmetic).columns
+        tile_bytes = row_stride(self.arithmetic, POINTS * inputs)
+        tiles = min(max(_BOX_BYTES // tile_bytes, _FEWEST_TILES), _MOST_TILES)
+        blocks = self.block, self.block
+        plan = Plan(geometry, phases(geometry)[0], blocks, 4 * tiles, spread(inputs), unit=2)
+        point_pitch = spread(ceil_div(plan.rows, 4) * width)
+        memory = {
+            "tile": POINTS * inputs * F32.size,
+            "encoded": plan.rows // 4 * tile_bytes,
+            "stage": POINTS * _point_words(width) * I16.size,
+            "totals": POINTS * point_pitch * F32.size,
+        }
+        return [Step(plan, width, {"point_pitch": point_pitch}, memory)]
+
+
+def _point_words(width: int) -> int:
+    """A point's part of the stage. The spare line keeps the points in different cache sets."""
+    return _DEPTH * width + LINE // I16.size
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """The work on `width` outputs of a box, from output `first` on."""
+
+    box: Box
+    arithmetic: Arithmetic
+    first: Value
+    width: int
+
+    def encode(self, window: Window) -> None:
+        """Each tile becomes one row: `[point][channel]`."""
+        frame, v = self.box.frame, self.box.frame.v
+        pitches, inputs, lanes = frame.axes("pitch"), frame["inputs"], v.lanes()
+        offsets = [y * pitches[2] + x * pitches[3] for y, x in product(range(4), repeat=2)]
+        points, tile = frame.memory("tile", F32), v.variable(v.index(0))
+        with loops(v, self.box.lengths, (1, 1, 2, 2)) as indices:
+            with v.loop(0, inputs, lanes) as channel:
+                corner = window.start + dot(indices, pitches) + channel
+                values = _transformed(_of_inputs, 4, lambda i: (corner + offsets[i]).load(lanes))
+                for point, value in enumerate(values):
+                    (points + point * inputs + channel).store(value)
+            encode_row(v, lambda column: (points + column).load(BLOCK), self._tile(tile.value))
+            tile.value += 1
+
+    def stage(self, channel: Value, depth: Value) -> None:
+        frame, v = self.box.frame, self.box.frame.v
+        weights, lanes = self._weights, min(v.lanes(), PANEL)
+        with v.loop(0, depth, BLOCK) as done, v.loop(0, self.width, lanes) as output:
+            panel = v.minimum((self.first + output) // PANEL, weights.panels - 1)
+            decoded = Decoded(self.arithmetic, [weights.strip(panel, output % PANEL, lanes)])
+            taps = [decoded.block(tap * frame["inputs"] + channel + done) for tap in range(9)]
+            for within in range(0, BLOCK, WORDS.depth):
+                codes = [tap(within, 0) for tap in taps]
+                for point, words in enumerate(_transformed(_of_weights, 3, codes.__getitem__)):
+                    (self._staged(point, done + within) + output).store(words.view(U32))
+
+    def multiply(self, channel: Value, depth: Value, fetched: Variable) -> None:
+        """Add the staged channels to the totals, and meanwhile fetch the next stripe's weights."""
+        frame, v, lanes = self.box.frame, self.box.frame.v, min(self.box.frame.v.lanes(), PANEL)
+        vectors, tallest = self.width // lanes, tile_for(v.target, self.arithmetic).rows
+        samples, planes, height, width = self.box.lengths
+        tiles = samples * planes * ((height + 1) >> 1) * ((width + 1) >> 1)
+        stripe_bytes = self._weights.panel_bytes * (self.width // PANEL)
+        following = self._weights.start + (self.first // self.width + 1) * stripe_bytes
+
+        def operand(staged: Pointer, within: int, vector: int) -> Value:
+            return (staged + (within // 2 * self.width + vector * lanes)).load(lanes).view(I16)
+
+        with v.loop(POINTS) as point:
+            column = point * frame["inputs"] + channel
+            for tile, count in row_tiles(v, tiles, tallest):
+                rows = [self._tile(tile).from_row(row).codes(column) for row in range(count)]
+                sums = Sums(v, WORDS, count, vectors, lanes)
+                with v.loop(0, depth, BLOCK) as done:
+                    (following + fetched.value).prefetch(level=2)
+                    fetched.value = v.minimum(fetched.value + LINE, stripe_bytes)
+                    operands = partial(operand, self._staged(point, done))
+                    sums.add([row + done for row in rows], operands, range(0, BLOCK, WORDS.depth))
+                own = self._totals(point, tile)
+                places = {
+                    (row, vector): own + (row * self.width + vector * lanes)
+                    for row, vector in product(range(count), range(vectors))
+                }
+                with v.when(channel.equals(0)):
+                    for key, place in places.items():
+                        place.store(sums[key].to(F32))
+                with v.when(channel > 0):
+                    for key, place in places.items():
+                        place.store(place.load(lanes) + sums[key].to(F32))
+
+    def finish(self, put: Put) -> None:
+        v, (_, planes, height, width) = self.box.frame.v, self.box.lengths
+        strips = self._weights.strips(v, self.first // PANEL, self.width)
+        scales = v.join([strip.scaling(v.index(0)).scale for strip in strips])
+        tile, lanes = v.variable(v.index(0)), v.lanes()
+        with loops(v, self.box.lengths, (1, 1, 2, 2)) as (sample, plane, y, x):
+            # One register's width at a time, or the sixteen points would not fit in registers.
+            parts = [
+                _transformed(_of_products, 4, partial(self._total, tile.value, lane, lanes))
+                for lane in range(0, self.width, lanes)
+            ]
+            tile_scale = self._tile(tile.value).note(v.index(0)).load()
+            corner = ((sample * planes + plane) * height + y) * width + x
+            for (down, right), *totals in zip(product((0, 1), repeat=2), *parts, strict=True):
+                with v.when((y + down < height) & (x + right < width)):
+                    put(corner + down * width + right, v.join(totals) * scales * tile_scale)
+            tile.value += 1
+
+    @property
+    def _weights(self) -> PackedMatrix:
+        frame = self.box.frame
+        rows, columns = frame["groups"] * frame["outputs"], 9 * frame["inputs"]
+        return PackedMatrix(self.arithmetic.weights, frame.pointer("weight", U8), rows, columns)
+
+    def _tile(self, tile: Value) -> EncodedRows:
+        frame = self.box.frame
+        rows = EncodedRows(self.arithmetic, frame.memory("encoded", U8), POINTS * frame["inputs"])
+        return rows.from_row(tile)
+
+    def _staged(self, point: Index, channel: Value) -> Pointer:
+        """U32: this channel's weight and the next one's, for each output."""
+        start = self.box.frame.memory("stage", I16) + point * _point_words(self.width)
+        return (start + channel * self.width).view(U32)
+
+    def _totals(self, point: Index, tile: Value) -> Pointer:
+        frame = self.box.frame
+        return frame.memory("totals", F32) + point * frame["point_pitch"] + tile * self.width
+
+    def _total(self, tile: Value, lane: int, lanes: int, point: int) -> Value:
+        return (self._totals(point, tile) + lane).load(lanes)
