@@ -10,6 +10,7 @@ from bitlathe.formats.scheme import Scheme
 from bitlathe.integrations.config import BitlatheConfig
 from bitlathe.models.checkpoints import load, save
 from bitlathe.models.convert import dequantize, quantize
+from bitlathe.models.dynamic import quantize_dynamic
 from bitlathe.models.report import report
 from bitlathe.ops._qweight import QWeight
 
@@ -26,6 +27,7 @@ __all__ = [
     "nn",
     "ops",
     "quantize",
+    "quantize_dynamic",
     "report",
     "save",
 ]

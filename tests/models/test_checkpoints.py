@@ -46,6 +46,7 @@ def test_a_round_trip_is_exact(saved, skeleton):
 def test_the_folder_holds_json_and_safetensors_with_a_tied_weight_once(saved):
     _, folder = saved
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
     assert set(load_file(folder / "model.safetensors")) == {
         "table.weight",
         "body.weight",

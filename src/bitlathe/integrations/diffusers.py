@@ -39,13 +39,12 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
         recipe = None if self.pre_quantized else self.quantization_config._recipe
         self._loading = Loading(model, recipe)
-        self._weights: dict[str, Tensor] = {}
 
     def maybe_update_state_dict(self, state: dict[str, Any]) -> dict[str, Any]:
         """Read stored weights here: next, the loader casts every tensor to the model's type."""
         if self.pre_quantized:
             for key in [key for key, value in state.items() if self._loading.wants(key, value)]:
-                self._weights[key] = self._loading.convert(key, state.pop(key))
+                self._loading.place(key, state.pop(key))
         return state
 
     def check_if_quantized_param(
@@ -56,14 +55,11 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
     def create_quantized_param(
         self, model: Any, value: Tensor, key: str, device: Any, *_: object, **__: object
     ) -> None:
-        self._weights[key] = self._loading.convert(key, value.to(device))
+        self._loading.place(key, value.to(device))
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
-        for key, weight in self._weights.items():
-            path, _dot, name = key.rpartition(".")
-            setattr(model.get_submodule(path), name, weight)
         self._loading.finish()
-        del self._loading, self._weights
+        del self._loading
         attach(model, self.quantization_config._recipe)
 
     def dequantize(self, model: Any) -> Any:

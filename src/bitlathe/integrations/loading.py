@@ -13,7 +13,7 @@ from bitlathe.models.checkpoints import note_stored_floats, read_site
 from bitlathe.models.convert import note_reasons, quantize_site, warn_if_mostly_float
 from bitlathe.models.recipe import Recipe, decide, obstacle
 from bitlathe.models.sites import Site, adapt, find_sites
-from bitlathe.nn._state import quantized_parameters
+from bitlathe.nn._hooks import quantized_parameters
 
 
 class Loading:
@@ -47,6 +47,10 @@ class Loading:
     def convert(self, key: str, value: Tensor) -> Tensor:
         site, scheme = self._sites[key]
         return read_site(site, value) if scheme is None else quantize_site(site, value, scheme)
+
+    def place(self, key: str, value: Tensor) -> None:
+        path, _, name = key.rpartition(".")
+        setattr(self._model.get_submodule(path), name, self.convert(key, value))
 
     def finish(self) -> None:
         for module in self._model.modules():

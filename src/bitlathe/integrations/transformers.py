@@ -123,6 +123,10 @@ def attach(model: Any, recipe: Recipe | None) -> None:
                     vars(member.config).pop(name, None)
         return
     model.config.quantization_config = config = config_for(recipe)
+    if unsaved := model._keys_to_ignore_on_save:  # such as sinusoids, which would return in float
+        state = model.state_dict(keep_vars=True)
+        kept = (key for key in unsaved if not isinstance(state.get(key), QuantizedWeight))
+        model._keys_to_ignore_on_save = type(unsaved)(kept)
     for member in family:
         if member.config is model.config:
             member.hf_quantizer = BitlatheQuantizer(config)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.scheme import Scheme
 from bitlathe.models import folders
-from bitlathe.models.convert import REASONS, Model, tell_libraries
+from bitlathe.models.convert import REASONS, Model, settle
 from bitlathe.models.folders import Folder
 from bitlathe.models.libraries import LIBRARIES, library_of
 from bitlathe.models.recipe import Recipe, default_skip, obstacle
@@ -77,7 +77,7 @@ def load(
     files = folders.weight_files(path)
     if model is not None:
         _load_into(model, files)
-        tell_libraries(model, recipe)
+        settle(model, recipe)
         return model
     for file in files:
         _open(file)
@@ -147,7 +147,7 @@ def _stored_tensors(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
 
 def _load_into(model: nn.Module, files: list[Path]) -> None:
     """Read and check everything, and only then change the model."""
-    sites = {place.key: site for site in find_sites(model) for place in site.places}
+    sites = _sites_by_key(model, {key for file in files for key in _open(file).offset_keys()})
     state = model.state_dict(keep_vars=True)
     quantized: dict[str, QuantizedWeight] = {}
     plain: dict[str, Tensor] = {}
@@ -164,6 +164,18 @@ def _load_into(model: nn.Module, files: list[Path]) -> None:
     for key, data in plain.items():
         _assign(state[key], data, sites.get(key))
     note_stored_floats(model)
+
+
+def _sites_by_key(model: nn.Module, stored: set[str]) -> dict[str, Site]:
+    """A tied weight that is stored under several names is no longer tied."""
+    sites = {}
+    for site in find_sites(model):
+        own = [place for place in site.places if place.key in stored]
+        for place in own[1:]:
+            sites[place.key] = Site((place,))
+        if own:
+            sites[own[0].key] = Site(tuple(place for place in site.places if place not in own[1:]))
+    return sites
 
 
 def _require_fit(key: str, data: Tensor, target: object) -> None:

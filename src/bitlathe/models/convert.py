@@ -13,13 +13,12 @@ from bitlathe.models.kinds import SWAPS
 from bitlathe.models.libraries import library_models
 from bitlathe.models.recipe import BY_REQUEST, Layers, Recipe, decide
 from bitlathe.models.sites import Site, adapt, find_sites
-from bitlathe.nn._state import remove_state_hooks
+from bitlathe.nn._hooks import remove_hooks
 from bitlathe.nn._weight import QuantizedWeight, quantize_weight
 
 Model = TypeVar("Model", bound=nn.Module)
-Progress = Callable[
-    [str, int, int], None
-]  # the layer just done, how many are done, and of how many
+Progress = Callable[[str, int, int], None]  # the layer just done, its number, and of how many
+Decisions = list[tuple[Site, Scheme | str]]  # a scheme, or the reason to stay float
 
 REASONS = "_bitlathe_reasons"  # on a module: why each of its weights stayed float
 
@@ -44,9 +43,15 @@ def quantize_model(
     progress: Progress | None = None,
 ) -> Model:
     recipe = Recipe.of(scheme, layers)
-    model = _detached_if_bare(model)
+    model = detached_if_bare(model)
     sites = find_sites(model)
-    decisions = list(zip(sites, decide(model, sites, recipe), strict=True))
+    carry_out(list(zip(sites, decide(model, sites, recipe), strict=True)), progress)
+    settle(model, recipe)
+    return model
+
+
+def carry_out(decisions: Decisions, progress: Progress | None = None) -> None:
+    """Quantize every weight first and put them in place last, so that a failure changes nothing."""
     work = [(site, choice) for site, choice in decisions if isinstance(choice, Scheme)]
 
     weights = []
@@ -59,8 +64,6 @@ def quantize_model(
     for (site, _), weight in zip(work, weights, strict=True):
         site.assign(weight)
     note_reasons(decisions)
-    tell_libraries(model, recipe)
-    return model
 
 
 def dequantize(model: Model) -> Model:
@@ -68,7 +71,7 @@ def dequantize(model: Model) -> Model:
 
     The new weights are trainable. A bare layer is left as it is, and its replacement is returned.
     """
-    model = _detached_if_bare(model)
+    model = detached_if_bare(model)
     for site in find_sites(model):
         weight = site.main.value()
         if isinstance(weight, QuantizedWeight):
@@ -101,13 +104,13 @@ def quantize_site(site: Site, value: Tensor, scheme: Scheme) -> QuantizedWeight:
         raise ValueError(f"cannot quantize {site.main.name}: {error}") from None
 
 
-def note_reasons(decisions: list[tuple[Site, Scheme | str]]) -> None:
+def note_reasons(decisions: Decisions) -> None:
     for site, choice in decisions:
         if isinstance(choice, str):
             vars(site.main.module).setdefault(REASONS, {})[site.main.attribute] = choice
 
 
-def warn_if_mostly_float(decisions: list[tuple[Site, Scheme | str]]) -> None:
+def warn_if_mostly_float(decisions: Decisions) -> None:
     left, total = {}, 0
     for site, choice in decisions:
         value = site.main.value()
@@ -121,23 +124,27 @@ def warn_if_mostly_float(decisions: list[tuple[Site, Scheme | str]]) -> None:
         warnings.warn(
             f"{count / total:.0%} of the model's weights stayed float. The largest is {largest}: "
             f"{left[largest][1]}. bitlathe.report(model) gives every reason.",
-            stacklevel=4,
+            stacklevel=5,
         )
     elif not total and not any(choice == BY_REQUEST for _, choice in decisions):
-        warnings.warn("the model stayed float: it has no weights to quantize", stacklevel=4)
+        warnings.warn("the model stayed float: it has no weights to quantize", stacklevel=5)
 
 
 def is_quantized(model: nn.Module) -> bool:
     return any(isinstance(parameter, QuantizedWeight) for parameter in model.parameters())
 
 
-def tell_libraries(model: nn.Module, recipe: Recipe) -> None:
+def settle(model: nn.Module, recipe: Recipe) -> None:
+    """Tell whatever holds the new weights and needs to know."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and is_quantized(module):
+            module.use_nested_tensor = False  # only torch's fused float layer takes those
     for library, owned in library_models(model):
         if is_quantized(owned):
             library.attach(owned, recipe)
 
 
-def _detached_if_bare(model: Model) -> Model:
+def detached_if_bare(model: Model) -> Model:
     """For a bare layer, a copy with the same weight and hooks that can be changed freely."""
     if type(model) not in (*SWAPS, *SWAPS.values()):
         return model
@@ -146,6 +153,6 @@ def _detached_if_bare(model: Model) -> Model:
     for name, parameter in model._parameters.items():
         if name != "weight":
             layer._parameters[name] = copy.deepcopy(parameter)
-    remove_state_hooks(layer)  # they are bound to the original
+    remove_hooks(layer)  # they are bound to the original
     adapt(layer)
     return layer

@@ -132,6 +132,8 @@ def staged(folder: Folder, *, overwrite: bool) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
+        for path in staging.glob("*.safetensors"):  # they are born private, whatever the umask
+            path.chmod(staging.stat().st_mode & 0o666)
         if replacing:
             _keep_other_files(target, staging)
         for path in staging.rglob("*"):

@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from bitlathe.models.computed import computed_weights
 from bitlathe.models.kinds import OTHER, SWAPS, Kind, weight_kinds
-from bitlathe.nn._state import add_state_hooks, quantized_parameters, remove_state_hooks
+from bitlathe.nn._hooks import add_hooks, quantized_parameters, remove_hooks
 from bitlathe.nn._weight import Arrangement
 
 
@@ -89,10 +89,10 @@ def find_sites(model: nn.Module) -> list[Site]:
 def adapt(module: nn.Module) -> None:
     """Give the module the class and the hooks that suit the weights it holds now."""
     if quantized_parameters(module):
-        add_state_hooks(module)
+        add_hooks(module)
         module.__class__ = SWAPS.get(type(module), type(module))
     else:
-        remove_state_hooks(module)
+        remove_hooks(module)
         plain = {ours: theirs for theirs, ours in SWAPS.items()}
         module.__class__ = plain.get(type(module), type(module))
 

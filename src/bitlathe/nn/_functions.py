@@ -1,7 +1,6 @@
-"""Whole calls on a quantized weight. TorchDynamo traces through these, so they stay simple."""
+"""Whole calls on a quantized weight, caught before torch breaks them into operators."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,19 +10,11 @@ from torch.nn import functional
 
 from bitlathe import ops
 from bitlathe.nn._read_only import READERS, refuse_write
-from bitlathe.nn._weight import FUNCTIONS, Handler, QuantizedWeight
+from bitlathe.nn._weight import FUNCTIONS, QuantizedWeight, handles_function
 from bitlathe.ops._embedding import EMBEDDING_OP
 from bitlathe.ops._linear import traced_linear
 
 AS_STORED, TRANSPOSED = (0, 1), (1, 0)
-
-
-def _handles(*functions: object) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        FUNCTIONS.update(dict.fromkeys(functions, handler))
-        return handler
-
-    return register
 
 
 def is_matrix(weight: object, axes: tuple[int, int]) -> bool:
@@ -40,31 +31,31 @@ def _is_bias(bias: object, outputs: int) -> bool:
 
 def _multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     if is_compiling():
-        return traced_linear(x, weight._packed, bias, weight._description)
+        return traced_linear(x, weight._packed, bias, weight._qweight._description)
     return ops.linear(x, weight._qweight, bias)
 
 
 def look_up(indices: Tensor, weight: QuantizedWeight) -> Tensor:
     if is_compiling():
-        return EMBEDDING_OP(indices, weight._packed, weight._description)  # type: ignore[no-any-return]
+        return EMBEDDING_OP(indices, weight._packed, weight._qweight._description)  # type: ignore[no-any-return]
     return ops.embedding(indices, weight._qweight)
 
 
-@_handles(functional.linear)
+@handles_function(functional.linear)
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     if is_matrix(weight, AS_STORED) and _is_activation(input) and _is_bias(bias, weight.shape[0]):
         return _multiply(input, weight, bias)
     return NotImplemented
 
 
-@_handles(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+@handles_function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _matmul(input: Any, other: Any, **options: Any) -> Any:
     if is_matrix(other, TRANSPOSED) and _is_activation(input) and not options:
         return _multiply(input, other, None)
     return NotImplemented
 
 
-@_handles(torch.addmm, Tensor.addmm)
+@handles_function(torch.addmm, Tensor.addmm)
 def _addmm(input: Any, mat1: Any = None, mat2: Any = None, *more: Any, **options: Any) -> Any:
     usual = is_matrix(mat2, TRANSPOSED) and _is_activation(mat1) and not (more or options)
     if usual and mat1.dim() == 2 and _is_bias(input, mat2.shape[1]):
@@ -72,7 +63,7 @@ def _addmm(input: Any, mat1: Any = None, mat2: Any = None, *more: Any, **options
     return NotImplemented
 
 
-@_handles(functional.embedding)
+@handles_function(functional.embedding)
 def _embedding(
     input: Tensor,
     weight: Any,
@@ -91,7 +82,7 @@ def _embedding(
     return rows.reshape(-1, rows.shape[-1]).renorm(norm_type, 0, max_norm).view_as(rows)
 
 
-@_handles(functional.embedding_bag)
+@handles_function(functional.embedding_bag)
 def _embedding_bag(input: Tensor, weight: Any, *args: Any, **options: Any) -> Any:
     """Decode the rows in use, and let torch pool from that small table."""
     if not is_matrix(weight, AS_STORED) or is_compiling():
@@ -106,16 +97,7 @@ def _embedding_bag(input: Tensor, weight: Any, *args: Any, **options: Any) -> An
     return functional.embedding_bag(places, look_up(used, weight), *args, **options)
 
 
-@_handles(functional.multi_head_attention_forward)
-def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
-    """For strided inputs torch would expand the weight over the batch, which decodes it."""
-    q = query.contiguous()
-    k = q if key is query else key.contiguous()
-    v = k if value is key else value.contiguous()
-    return functional.multi_head_attention_forward(q, k, v, *args, **options)
-
-
-@_handles(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+@handles_function(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _stay_frozen(weight: Tensor, requires_grad: bool = True) -> Tensor:
     if requires_grad:
         warnings.warn(
@@ -125,7 +107,7 @@ def _stay_frozen(weight: Tensor, requires_grad: bool = True) -> Tensor:
     return weight
 
 
-@_handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+@handles_function(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(weight: Tensor, data: Tensor) -> None:
     if not isinstance(weight, QuantizedWeight):
         weight.data = data.dequantize().contiguous()
@@ -138,7 +120,7 @@ def _set_data(weight: Tensor, data: Tensor) -> None:
         refuse_write()
 
 
-@_handles(Tensor.share_memory_)
+@handles_function(Tensor.share_memory_)
 def _share_memory(weight: QuantizedWeight) -> Tensor:
     weight._packed.share_memory_()
     return weight

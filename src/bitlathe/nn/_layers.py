@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from bitlathe.formats.scheme import Scheme, as_scheme
-from bitlathe.nn._state import add_state_hooks
+from bitlathe.nn._hooks import add_hooks
 from bitlathe.nn._weight import Arrangement, QuantizedWeight, quantize_weight
 from bitlathe.ops import linear
 
@@ -18,7 +18,7 @@ class _QuantizedLayer(nn.Module):
         scheme = as_scheme(scheme)
         super().__init__(*args, **kwargs)
         self.weight = quantize_weight(self.weight, scheme, Arrangement.of(self.weight.shape))
-        add_state_hooks(self)
+        add_hooks(self)
 
     def extra_repr(self) -> str:
         if not isinstance(self.weight, QuantizedWeight):

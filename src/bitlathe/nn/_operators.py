@@ -19,14 +19,14 @@ from bitlathe.nn._weight import Arrangement, Handler, QuantizedWeight
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OPERATORS: dict[object, tuple[int, Handler]] = {}
+_OPERATORS: dict[tuple[object, ...], Handler] = {}
 
 
 def _handles(*operators: object, weight_at: int = 0) -> Callable[[Handler], Handler]:
     """The handler is called when the argument at `weight_at` is the only quantized one."""
 
     def register(handler: Handler) -> Handler:
-        _OPERATORS.update(dict.fromkeys(operators, (weight_at, handler)))
+        _OPERATORS.update({(operator, weight_at): handler for operator in operators})
         return handler
 
     return register
@@ -36,11 +36,10 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.copy_.default and args[0] is args[1]:
         return args[0]  # how `load_state_dict` ends, after our hook has done the work
     result = NotImplemented
-    if func in _OPERATORS:
-        place, handler = _OPERATORS[func]
-        if [i for i, arg in enumerate(args) if isinstance(arg, QuantizedWeight)] == [place]:
-            with torch.no_grad():  # autograd has already seen this operator
-                result = handler(*args, **kwargs)
+    places = (place for place, arg in enumerate(args) if isinstance(arg, QuantizedWeight))
+    if handler := _OPERATORS.get((func, *places)):
+        with torch.no_grad():  # autograd has already seen this operator
+            result = handler(*args, **kwargs)
     elif func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive whole in inference mode
         result = func._op_dk(_COMPOSITE, *args, **kwargs)
     if result is NotImplemented:
@@ -160,9 +159,15 @@ def _index(weight: QuantizedWeight, indices: list[Tensor | None]) -> Any:
     rows, *others = indices
     if rows is None or others or rows.dtype not in (torch.int64, torch.int32):
         return NotImplemented
+    rows = rows.to(weight.device)
+    if _is_stack(weight) and type(rows) is Tensor and rows.dim() == 1 and len(rows):
+        picked = weight._gathered(rows)
+        shape = (len(rows), *weight.shape[1:])
+        return QuantizedWeight(
+            picked, Arrangement.of(shape, transposed=_is_transposed_stack(weight))
+        )
     if not is_matrix(weight, AS_STORED):
         return NotImplemented
-    rows = rows.to(weight.device)
     return ops.embedding(torch.where(rows < 0, rows + len(weight), rows), weight._qweight)
 
 
@@ -210,6 +215,14 @@ def _bmm(x: Tensor, weight: QuantizedWeight) -> Any:
     if x.dim() != 3 or not _is_transposed_stack(weight):
         return NotImplemented
     return ops.linear(x, weight._qweight)
+
+
+@_handles(aten.mm.default, aten.bmm.default)
+def _weight_first(weight: QuantizedWeight, x: Tensor) -> Any:
+    stack = _is_stack(weight) and not _is_transposed_stack(weight)
+    if x.dim() != weight.dim() or not (stack or is_matrix(weight, AS_STORED)):
+        return NotImplemented
+    return ops.linear(x.mT, weight._qweight).mT.contiguous()
 
 
 @_handles(aten._grouped_mm.default, weight_at=1)

@@ -21,6 +21,14 @@ Handler = Callable[..., Any]  # returns NotImplemented to decline
 FUNCTIONS: dict[object, Handler] = {}
 
 
+def handles_function(*functions: object) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        FUNCTIONS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """How a layer's weight becomes `[*stack, outputs, inputs]`: permute by `axes`, then reshape."""
@@ -55,9 +63,7 @@ class QuantizedWeight(Tensor):
     _arrangement: Arrangement
     _error: float | None  # relative to the float weight, where that was seen
     _parts: dict[tuple[int, int | None], QWeight]  # matrices of a stack, shared with views
-    # These three repeat the above in terms that TorchDynamo can follow.
-    _packed: Tensor
-    _description: str
+    _packed: Tensor  # the buffer of `_qweight`, under the name by which tracers follow it
     _matrix_axes: tuple[int, ...] | None  # None unless it is one matrix, transposed or not
 
     _dispatch: ClassVar[Handler]
@@ -78,7 +84,7 @@ class QuantizedWeight(Tensor):
     def _hold(self, qweight: QWeight, arrangement: Arrangement, error: float | None) -> None:
         self._qweight, self._arrangement, self._error = qweight, arrangement, error
         self._parts = {}
-        self._packed, self._description = qweight._buffer, qweight._description
+        self._packed = qweight._buffer
         is_matrix = len(arrangement.shape) == len(arrangement.stored) == 2
         self._matrix_axes = arrangement.axes if is_matrix else None
 
@@ -113,9 +119,15 @@ class QuantizedWeight(Tensor):
                 self._parts[start, stop] = part  # a tracer must see the slice made every time
         return part
 
+    def _gathered(self, indices: Tensor) -> QWeight:
+        """A copy of these entries of the stack's first axis."""
+        count, *rest = self._arrangement.stored
+        header = replace(self._qweight._header, shape=(len(indices), *rest))
+        return QWeight(header, self._packed.view(count, -1)[indices].flatten())
+
     def dequantize(self) -> Tensor:
         """The weight as an ordinary tensor."""
-        stored = DEQUANTIZE_OP(self._packed, self._description, self._qweight.dtype)
+        stored = DEQUANTIZE_OP(self._packed, self._qweight._description, self._qweight.dtype)
         return self._arrangement.to_logical(stored)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -130,7 +142,7 @@ class QuantizedWeight(Tensor):
         return _unpickle, (self._qweight, self._arrangement, self._error, is_parameter)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, Arrangement]]:
-        return ["_packed"], (self._description, self._arrangement)
+        return ["_packed"], (self._qweight._description, self._arrangement)
 
     @staticmethod
     def __tensor_unflatten__(

@@ -12,6 +12,7 @@ from bitlathe.formats.names import dtype_name
 from bitlathe.kernels.lookup import EMBEDDING
 from bitlathe.kernels.problems import LookupProblem
 from bitlathe.ops._operands import (
+    dense,
     is_observed,
     is_plain,
     readable,
@@ -33,7 +34,7 @@ def embedding(indices: Tensor, weight: QWeight) -> Tensor:
         if indices.is_nested:
             parts = [embedding(part, weight) for part in indices.unbind()]
             return torch.nested.as_nested_tensor(parts, layout=indices.layout)
-        indices = indices.to_dense()
+        indices = dense(indices)
     out: Tensor = EMBEDDING_OP(indices, weight._buffer, weight._description)
     return out
 

@@ -4,6 +4,7 @@ The usual call goes straight to a kernel. Any other is first put in order, and p
 registered operator if a tracer, a transform or a tensor subclass has to see it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from bitlathe.kernels.linear import LINEAR, settle_route
 from bitlathe.kernels.problems import MANY_ROWS, LinearCall, LinearProblem
 from bitlathe.ops._operands import (
     autocast,
+    dense,
     is_observed,
     is_plain,
     is_transformed,
@@ -67,8 +69,8 @@ def _unusual_linear(x: Tensor, weight: QWeight, bias: Tensor | None) -> Tensor:
     if x.is_nested:
         return _nested_linear(x, weight, bias)
 
-    x = autocast(x.to_dense())
-    bias = None if bias is None else bias.to_dense()
+    x = autocast(dense(x))
+    bias = None if bias is None else dense(bias)
     if is_transformed():
         return _Transformable.apply(x, weight._buffer, bias, weight._description)  # type: ignore[no-any-return,no-untyped-call]
     if is_observed() or not is_plain(x) or not (bias is None or is_plain(bias)):
@@ -96,7 +98,7 @@ def _run(x: Tensor, weight: QWeight, bias: Tensor | None) -> Tensor:
     choice, call, shape, rows = prepared
     if RECORDING.get() is not None:
         record(choice)
-    out = x.new_empty(shape)
+    out = x.new_empty(*shape)  # torch parses loose sizes faster than a tuple
     if rows:
         call(x, weight._buffer, bias, out, rows)
     return out
@@ -169,8 +171,8 @@ class _Recorded(Function):
         return _gradients(ctx, dy, ctx.weight._buffer, ctx.weight._description)
 
 
-def _run_recorded(x: Tensor, weight: QWeight, bias: Tensor | None) -> Tensor:
-    return super(Function, _Recorded).apply(x, weight, bias)  # type: ignore[no-any-return,no-untyped-call]
+# `Function.apply` wraps this in checks that `linear` has already made.
+_run_recorded: Callable[..., Tensor] = super(Function, _Recorded).apply
 
 
 def _run_op(x: Tensor, buffer: Tensor, bias: Tensor | None, description: str) -> Tensor:

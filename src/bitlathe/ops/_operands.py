@@ -2,7 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _functorch,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
@@ -35,8 +40,9 @@ def is_observed() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    """Whether derivatives are being taken by `torch.func` or in forward mode."""
+    kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    return _functorch.TransformType.Grad in kinds or forward_ad._current_level >= 0
 
 
 def readable(name: str, tensor: Tensor) -> Tensor:
@@ -48,6 +54,10 @@ def readable(name: str, tensor: Tensor) -> Tensor:
     if tensor.numel() and tensor.untyped_storage().nbytes() < needed * tensor.itemsize:
         raise ValueError(f"the {name} has no memory: its storage was freed")
     return tensor.resolve_neg().contiguous()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
-"""State dicts of modules with quantized weights hold plain bytes, in the canonical layout."""
+"""Hooks for any module with quantized weights: state dicts of plain bytes, casts and moves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
 
-from bitlathe.nn._weight import QuantizedWeight, quantize_weight, weight_from_bytes
+from bitlathe.nn._weight import QuantizedWeight, as_parameter, quantize_weight, weight_from_bytes
+from bitlathe.ops._qweight import QWeight
 
 
 def quantized_parameters(module: nn.Module) -> dict[str, QuantizedWeight]:
@@ -14,17 +17,43 @@ def quantized_parameters(module: nn.Module) -> dict[str, QuantizedWeight]:
     return {name: value for name, value in parameters if isinstance(value, QuantizedWeight)}
 
 
-def add_state_hooks(module: nn.Module) -> None:
+def add_hooks(module: nn.Module) -> None:
     if _write_bytes not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_write_bytes)
         module.register_load_state_dict_pre_hook(_read_bytes)
+        vars(module)["_apply"] = _WrappedHook(_apply, module)  # weakly bound, and can be copied
 
 
-def remove_state_hooks(module: nn.Module) -> None:
+def remove_hooks(module: nn.Module) -> None:
     for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
         for key, hook in list(hooks.items()):
             if getattr(hook, "hook", hook) in (_write_bytes, _read_bytes):
                 del hooks[key]
+                vars(module).pop("_apply", None)
+
+
+def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """Behind `.to()`. torch would swap a tensor subclass, which fails once it has been traced."""
+    weights = quantized_parameters(module)
+    module._parameters.update(dict.fromkeys(weights))
+    try:
+        type(module)._apply(module, convert, recurse)
+    finally:
+        module._parameters.update(weights)  # type: ignore[arg-type]
+    for name, weight in weights.items():
+        converted = convert(weight)
+        if not isinstance(converted, QuantizedWeight):
+            if converted.dtype != weight.dtype:
+                raise TypeError(f"the quantized {name} cannot become {converted.dtype}")
+            blank = torch.zeros_like(weight._packed, device=converted.device)  # for `to_empty`
+            converted = QuantizedWeight(
+                QWeight(weight._qweight._header, blank), weight._arrangement
+            )
+        if converted.is_meta != weight.is_meta:
+            module._parameters[name] = as_parameter(converted)  # type: ignore[assignment]
+        elif converted is not weight:
+            weight.data = converted
+    return module
 
 
 def _write_bytes(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
