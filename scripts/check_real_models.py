@@ -94,7 +94,7 @@ def check(name):
     cosine = torch.cosine_similarity(actual.double(), expected.double(), dim=-1)
     print(
         f"{name}: {size / float_bytes:.3f} of {float_bytes / 1e6:.0f} MB, cosine "
-        f"{cosine.mean():.5f} (lowest {cosine.min():.5f}), reloads {'exactly' if exact else 'WRONG'}"
+        f"{cosine.mean():.5f} (lowest {cosine.min():.5f}), exact reload: {exact}"
     )
     return exact and size <= LARGEST_SIZE * float_bytes and cosine.mean() >= LEAST_COSINE
 

@@ -12,11 +12,14 @@ from bitlathe.models.checkpoints import load, save
 from bitlathe.models.convert import dequantize, quantize
 from bitlathe.models.dynamic import quantize_dynamic
 from bitlathe.models.report import report
+from bitlathe.ops._qtensor import QTensor, QType
 from bitlathe.ops._qweight import QWeight
 
 __version__ = "0.1.0"
 __all__ = [
     "BitlatheConfig",
+    "QTensor",
+    "QType",
     "QWeight",
     "Scheme",
     "UnsupportedError",

@@ -16,7 +16,9 @@ ARCHITECTURES = {
         opt bloom falcon mpt olmo2 starcoder2 cohere granite mamba
         mixtral qwen2_moe qwen3_moe olmoe gpt_oss granitemoe llama4_text
     """,
-    "AutoModelForMaskedLM": "bert roberta distilbert albert electra deberta-v2 mpnet modernbert",
+    "AutoModelForMaskedLM": """
+        bert roberta distilbert albert electra deberta-v2 mpnet modernbert funnel
+    """,
     "AutoModelForSeq2SeqLM": "t5 bart marian m2m_100",
     "AutoModelForSpeechSeq2Seq": "whisper",
     "AutoModel": "vit deit dinov2 clip siglip",
@@ -25,13 +27,14 @@ ARCHITECTURES = {
 # Each setting under the names that architectures give it.
 SIZES = {
     64: "hidden_size d_model n_embd dim embedding_size projection_dim pooler_hidden_size",
-    96: """intermediate_size intermediate_size_mlp ffn_dim d_ff hidden_dim encoder_ffn_dim
+    96: """intermediate_size intermediate_size_mlp ffn_dim d_ff d_inner hidden_dim encoder_ffn_dim
         decoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size""",
+    (1,): "block_sizes block_repeats",
     1: """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers
         num_decoder_layers bos_token_id decoder_start_token_id""",
     4: """num_attention_heads num_heads n_head n_heads num_key_value_heads encoder_attention_heads
         decoder_attention_heads num_experts num_local_experts n_routed_experts""",
-    16: "head_dim d_kv rotary_dim patch_size max_source_positions num_mel_bins",
+    16: "head_dim d_head d_kv rotary_dim patch_size max_source_positions num_mel_bins",
     128: "vocab_size decoder_vocab_size max_position_embeddings n_positions max_target_positions",
     32: "image_size",
     2: "num_experts_per_tok eos_token_id",
@@ -42,7 +45,10 @@ SIZES = {
 def tiny_settings(config):
     present = config.to_dict()
     settings = {
-        name: size for size, names in SIZES.items() for name in names.split() if name in present
+        name: list(size) if isinstance(size, tuple) else size
+        for size, names in SIZES.items()
+        for name in names.split()
+        if name in present
     }
     parts = {name: getattr(config, name) for name in config.sub_configs}
     return settings | {name: tiny_settings(part) for name, part in parts.items() if part}

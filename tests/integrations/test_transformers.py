@@ -130,6 +130,15 @@ def test_from_pretrained_names_what_is_wrong(folder):
         AutoModelForCausalLM.from_pretrained(folder)
 
 
+def test_sizes_that_do_not_match_are_refused_before_they_are_allocated(folder):
+    edit_tensors(folder, lambda tensors: tensors.update({"model.norm.weight": torch.ones(5)}))
+    with pytest.raises(ValueError, match="model.norm.weight: size mismatch"):
+        bl.load(folder)
+    edit_config(folder, lambda config: config.update(vocab_size=10**12))
+    with pytest.raises(ValueError, match="embed_tokens.weight: size mismatch"):
+        bl.load(folder)
+
+
 def test_nan_is_named_while_loading(tmp_path):
     model = causal_model()
     model.lm_head.weight.data[0, 0] = torch.nan

@@ -28,6 +28,7 @@ MODELS = {
     "tied": (TiedModel, TOKENS),
     "strided": (lambda: nn.Sequential(nn.Linear(64, 32)), X.transpose(0, 1)),
     "encoder": (lambda: nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval(), X),
+    "mixtral": (lambda: Logits("mixtral"), TOKENS),
     "gpt2": (lambda: Logits("gpt2"), TOKENS),
 }
 

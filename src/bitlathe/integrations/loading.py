@@ -96,6 +96,8 @@ def require_no_offload(device_map: object) -> None:
 
 def require_complete(folder: Path, found: Mapping[str, Any]) -> None:
     """The libraries fill a missing weight with random numbers, and only log it."""
+    for key, stored, needed in found["mismatched_keys"]:
+        raise ValueError(f"cannot load {key}: size mismatch: {list(stored)} is not {list(needed)}")
     for problem, words in (("missing_keys", "is missing"), ("unexpected_keys", "has a stray")):
         if keys := sorted(found[problem]):
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""

@@ -1,6 +1,7 @@
 """The quantizer behind transformers' `from_pretrained` and `save_pretrained`."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from bitlathe.integrations.loading import (
 from bitlathe.models.convert import dequantize
 from bitlathe.models.folders import METHOD
 from bitlathe.models.recipe import Recipe
+from bitlathe.nn._hooks import quantized_parameters
 from bitlathe.nn._weight import QuantizedWeight
 
 _Quantizer: Any = base.HfQuantizer  # its signatures change from release to release
@@ -43,10 +45,27 @@ class _Conversion:
             if self.loading.wants(key, value):
                 try:
                     converted[key] = self.loading.convert(key, value)
-                except ValueError as error:  # the loader would bury it in a log; it is raised later
+                except ValueError as error:  # the loader would bury it in a log
                     self.error = self.error or error
-                    converted[key] = torch.empty_like(model.get_parameter(key), device="cpu")
+                    converted[key] = model.get_parameter(key)
         return converted
+
+    def initialize_the_rest(self, model: Any) -> None:
+        """The loader's next step. Some models write to loaded weights here, so hide ours."""
+        if self.error is not None:
+            raise self.error
+        hidden = [(module, quantized_parameters(module)) for module in model.modules()]
+        for module, weights in hidden:
+            module._parameters.update({name: _stand_in(weight) for name, weight in weights.items()})
+        type(model).initialize_weights(model)
+        for module, weights in hidden:
+            module._parameters.update(weights)
+
+
+def _stand_in(weight: Tensor) -> Tensor:
+    blank = torch.nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    vars(blank)["_is_hf_initialized"] = True
+    return blank
 
 
 class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
@@ -67,6 +86,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
             setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
         recipe = None if self.pre_quantized else self.quantization_config._recipe
         self._conversion = _Conversion(Loading(model, recipe))
+        model.initialize_weights = partial(self._conversion.initialize_the_rest, model)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:
         if self.pre_quantized or self._conversion is None:
@@ -90,6 +110,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
         conversion, self._conversion = self._conversion, None
         if conversion is not None:
+            del model.initialize_weights
             if conversion.error is not None:
                 raise conversion.error
             conversion.loading.finish()
@@ -136,7 +157,11 @@ def attach(model: Any, recipe: Recipe | None) -> None:
 
 def load(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
     model, found = _model_class(folder, config, trust_remote_code).from_pretrained(
-        folder, use_safetensors=True, output_loading_info=True, trust_remote_code=trust_remote_code
+        folder,
+        use_safetensors=True,
+        output_loading_info=True,
+        trust_remote_code=trust_remote_code,
+        ignore_mismatched_sizes=True,  # reported below, by name
     )
     require_complete(folder, found)
     return model

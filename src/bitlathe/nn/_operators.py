@@ -16,10 +16,14 @@ from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.nn._functions import AS_STORED, TRANSPOSED, is_matrix
 from bitlathe.nn._read_only import ReadOnly, read_only, run_decoded
 from bitlathe.nn._weight import Arrangement, Handler, QuantizedWeight
+from bitlathe.ops._grouped import GROUPED_LINEAR_OP, grouped_linear
+from bitlathe.ops._operands import is_observed, is_plain
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OPERATORS: dict[tuple[object, ...], Handler] = {}
+# By name, since they exist only once their library is imported.
+_SYNONYMS = {"transformers::grouped_mm_fallback": aten._grouped_mm.default}
 
 
 def _handles(*operators: object, weight_at: int = 0) -> Callable[[Handler], Handler]:
@@ -37,7 +41,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args[0]  # how `load_state_dict` ends, after our hook has done the work
     result = NotImplemented
     places = (place for place, arg in enumerate(args) if isinstance(arg, QuantizedWeight))
-    if handler := _OPERATORS.get((func, *places)):
+    if handler := _OPERATORS.get((_SYNONYMS.get(func._name, func), *places)):
         with torch.no_grad():  # autograd has already seen this operator
             result = handler(*args, **kwargs)
     elif func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive whole in inference mode
@@ -227,12 +231,9 @@ def _weight_first(weight: QuantizedWeight, x: Tensor) -> Any:
 
 @_handles(aten._grouped_mm.default, weight_at=1)
 def _grouped_mm(x: Tensor, weight: QuantizedWeight, ends: Any = None, *more: Any) -> Any:
-    """Each expert takes the next run of rows, up to its entry of `ends`."""
-    usual = type(ends) is Tensor and ends.shape == (len(weight),) and x.dim() == 2 and not more
+    usual = ends is not None and ends.shape == (len(weight),) and x.dim() == 2 and not more
     if not usual or not _is_transposed_stack(weight):
         return NotImplemented
-    out = x.new_zeros(len(x), weight.shape[2])
-    for expert, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
-        if start < stop:
-            out[start:stop] = ops.linear(x[start:stop], weight._matrices(expert))
-    return out
+    if is_plain(ends) and not is_observed():
+        return grouped_linear(x, ends, weight.shape[2], weight._matrices)
+    return GROUPED_LINEAR_OP(x, weight._packed, ends, weight._qweight._description)

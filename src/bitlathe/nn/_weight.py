@@ -144,6 +144,10 @@ class QuantizedWeight(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, Arrangement]]:
         return ["_packed"], (self._qweight._description, self._arrangement)
 
+    def _stable_hash_for_caching(self) -> str:
+        """All that a graph compiled for this weight depends on, for Inductor's disk cache."""
+        return f"{self._qweight._description} {self._arrangement} {self.device}"
+
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[str, Arrangement], size: object, stride: object
