@@ -1,0 +1,53 @@
+"""The arithmetic of a kernel: a loop over whole blocks of dense, unpacked elements."""
+
+from collections.abc import Callable
+
+from bitlathe.formats.qtypes import CodeType
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.types import F32, I32, U8
+from bitlathe.jit.values import Value
+from bitlathe.kernels.cpu.elementwise import codes
+from bitlathe.kernels.cpu.elementwise.functions import evaluate
+from bitlathe.kernels.cpu.elementwise.storage import lane_type
+from bitlathe.kernels.elementwise_problem import ElementwiseProblem
+
+INPUTS = ("x", "y", "z")
+# `settings` points to an F32 scale and an I32 zero point for the output, then for each input.
+CHUNK = Arguments("count", "settings", "out", *INPUTS)
+
+
+def block_lanes(v: Builder) -> int:
+    """A register of bytes. As floats they are four independent chains of arithmetic."""
+    return v.lanes(U8)
+
+
+def _each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., Value]) -> None:
+    out, lanes = CHUNK.pointer(v, "out", lane_type(problem.output)), block_lanes(v)
+    inputs = [CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS]
+    with v.loop(0, CHUNK.integer(v, "count"), lanes) as i:
+        (out + i).store(compute(*((x + i).load(lanes) for x in inputs[: problem.operands])))
+
+
+def _to_floats(values: Value) -> Value:
+    return values.to(F32) if values.type.kind == "half" else values
+
+
+def generate_formula(problem: ElementwiseProblem, v: Builder) -> None:
+    settings = CHUNK.pointer(v, "settings", I32)
+    out_grid, *grids = [
+        ((settings + 2 * index).view(F32).load(), (settings + 2 * index + 1).load())
+        for index in range(1 + problem.operands)
+    ]
+
+    def compute(*operands: Value) -> Value:
+        if isinstance(problem.input, CodeType):
+            values = [codes.decode(x, *grid) for x, grid in zip(operands, grids, strict=True)]
+        else:
+            values = [_to_floats(x) for x in operands]
+        result = evaluate(problem.formula, *values)
+        if isinstance(problem.output, CodeType):
+            return codes.encode(result, problem.output, *out_grid)
+        return result.to(lane_type(problem.output))
+
+    _each_block(v, problem, compute)

@@ -1,0 +1,152 @@
+"""The one generator of loops: threads, broadcasting, strides, packing and tails.
+
+It cuts the output into chunks, and calls a body on each with dense operands. An operand that is
+already dense there is used in place; any other is first copied to a buffer that stays in the cache.
+A tail is padded to whole blocks in those buffers, so the same instructions round it.
+"""
+
+from dataclasses import dataclass
+
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.types import I64, U8, Type
+from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.cpu.elementwise.bodies import CHUNK, INPUTS, block_lanes
+from bitlathe.kernels.cpu.elementwise.storage import Storage
+from bitlathe.kernels.cpu.elementwise.walk import Walk
+
+# `slots` counts the output's elements and, when it is packed, the unused nibble that follows each
+# row of `columns` if that is odd. `settings` and each walk are byte offsets within this block.
+ARGUMENTS = Arguments(
+    *("body", "scratch", "slots", "columns", "settings", "out"),
+    *(name + part for name in INPUTS for part in ("", "_walk")),
+)
+
+_CHUNK_BYTES = 8192
+_BUFFER_BYTES = _CHUNK_BYTES + 320  # room to overrun by a block; and buffers fall in different sets
+SCRATCH_BYTES = (len(INPUTS) + 1) * _BUFFER_BYTES  # for each thread
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """All that a driver depends on, so that most modes share one."""
+
+    operands: int
+    input: Type
+    packed_input: bool
+    output: Type
+    packed_output: bool
+
+
+def generate(traffic: Traffic, v: Builder) -> None:
+    slots, columns = ARGUMENTS.integer(v, "slots"), ARGUMENTS.integer(v, "columns")
+    scratch = ARGUMENTS.pointer(v, "scratch", U8) + v.thread * SCRATCH_BYTES
+    out = Storage(ARGUMENTS.pointer(v, "out", traffic.output), traffic.packed_output)
+    call = v.stack(I64, len(CHUNK.names))
+
+    def within_block(name: str) -> Pointer:
+        return (v.arguments.view(U8) + ARGUMENTS.integer(v, name)).view(I64)
+
+    def pass_on(name: str, value: Value) -> None:
+        (call + CHUNK.names.index(name)).store(value)
+
+    def position(slot: Value) -> Value:
+        return slot - slot // (columns + 1) * (columns & 1) if out.is_packed else slot
+
+    pass_on("settings", within_block("settings").address)
+    length = _CHUNK_BYTES // max(traffic.input.size, traffic.output.size)
+    with v.claim((slots + (length - 1)) // length, at_least=4) as chunk:
+        slot = chunk * length
+        first = position(slot)
+        count = position(v.minimum(slot + length, slots)) - first
+        for index, name in enumerate(INPUTS[: traffic.operands], start=1):
+            source = Storage(ARGUMENTS.pointer(v, name, traffic.input), traffic.packed_input)
+            buffer = (scratch + index * _BUFFER_BYTES).view(traffic.input)
+            pass_on(
+                name, _dense(v, source, Walk(within_block(f"{name}_walk")), first, count, buffer)
+            )
+        in_place = count.equals(_whole_blocks(v, count)) & int(not out.is_packed)
+        pass_on("out", v.select(in_place, (out.start + first).address, scratch.address))
+        pass_on("count", count)
+        v.write(
+            f"call void {ARGUMENTS.pointer(v, 'body', U8).name}({call}, i64 0, i64 1, ptr null)"
+        )
+        with v.when(~in_place):
+            _write_rows(v, scratch.view(traffic.output), count, out, slot, columns)
+
+
+def _whole_blocks(v: Builder, count: Value) -> Value:
+    return count + (block_lanes(v) - 1) & -block_lanes(v)
+
+
+def _dense(
+    v: Builder, source: Storage, walk: Walk, first: Value, count: Value, buffer: Pointer
+) -> Value:
+    """The address of the operands of outputs `first` to `first + count`, one after another."""
+    address, done = v.variable(buffer.address), v.variable(v.index(0))
+    columns, step = walk.length(0), walk.stride(0)
+    with v.repeat(lambda: done.value < count):
+        row, column, offset = map(v.variable, walk.locate(first + done.value))
+        if not source.is_packed:
+            is_one_run = step.equals(1) & (column.value + _whole_blocks(v, count) <= columns)
+            with v.when(is_one_run & done.value.equals(0)):
+                address.value = (source.start + (offset.value + column.value)).address
+                done.value = count
+        with v.repeat(lambda: (done.value < count) & (row.value < walk.length(1))):
+            length = v.minimum(columns - column.value, count - done.value)
+            start = offset.value + column.value * step
+            _read_run(v, source, start, step, length, walk.extent, buffer + done.value)
+            done.value += length
+            row.value += 1
+            column.value = v.index(0)
+            offset.value += walk.stride(1)
+    return address.value
+
+
+def _read_run(
+    v: Builder,
+    source: Storage,
+    start: Value,
+    step: Value,
+    length: Value,
+    extent: Value,
+    to: Pointer,
+) -> None:
+    """It may write up to a vector more than `length`, which the next run overwrites."""
+    lanes, done = v.lanes(to.type), v.variable(v.index(0))
+    with v.when(step.equals(0)):
+        repeated = v.broadcast(source.read(start), lanes)
+        with v.loop(0, length, lanes) as i:
+            (to + i).store(repeated)
+        done.value = length
+    with v.when(step.equals(1)):
+        if source.is_packed:  # vectors start on a byte
+            to.store(source.read(start))
+            done.value = start & 1
+        stop = v.minimum(length, extent - start - (lanes - 1))
+        with v.repeat(lambda: done.value < stop):
+            (to + done.value).store(source.read(start + done.value, lanes))
+            done.value += lanes
+    with v.loop(done.value, length) as i:
+        (to + i).store(source.read(start + i * step))
+
+
+def _write_rows(
+    v: Builder, results: Pointer, count: Value, out: Storage, slot: Value, columns: Value
+) -> None:
+    """Copy or pack `count` results, the first of which belongs at `slot`."""
+    lanes, unit = v.lanes(results.type), 2 if out.is_packed else 1
+    pitch = columns + (unit - 1) & -unit
+    done, at, column = (v.variable(v.index(start)) for start in (0, slot, slot % pitch))
+    with v.repeat(lambda: done.value < count):
+        run, length = results + done.value, v.minimum(columns - column.value, count - done.value)
+        following = (run + length).load()
+        (run + length).store(v.constant(0, results.type))  # for a row's unused nibble
+        with v.loop(0, length & -lanes, lanes) as i:
+            out.write(at.value + i, (run + i).load(lanes))
+        with v.loop(length & -lanes, length, unit) as i:
+            out.write(at.value + i, (run + i).load(unit))
+        (run + length).store(following)
+        done.value += length
+        at.value += pitch - column.value
+        column.value = v.index(0)
