@@ -1,20 +1,73 @@
 """The candidates for elementwise modes, and for conversions to and from codes."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from bitlathe.dispatch import Candidate, Table
-from bitlathe.jit.targets import TARGETS
-from bitlathe.kernels.cpu.elementwise import kernel
-from bitlathe.kernels.elementwise_problem import ElementwiseKernel, ElementwiseProblem
+from bitlathe.formats.qtypes import CodeType
+from bitlathe.jit.targets import TARGETS, Target
+from bitlathe.jit.targets.portable import PRIMITIVES
+from bitlathe.kernels.cpu.elementwise import kernel, tabulated
+from bitlathe.kernels.elementwise_problem import (
+    ElementwiseCall,
+    ElementwiseKernel,
+    ElementwiseProblem,
+)
 from bitlathe.kernels.reference.elementwise import run_elementwise
 from bitlathe.kernels.requirements import ON_CPU
 
-_CANDIDATES: list[Candidate[ElementwiseProblem, ElementwiseKernel]] = [
-    Candidate(f"elementwise.{name}", partial(kernel.build, target), [ON_CPU], target)
-    for name, target in TARGETS.items()
-]
-_CANDIDATES += [
-    Candidate("elementwise.reference", lambda problem: partial(run_elementwise, problem.mode))
-]
+# Modes whose arithmetic takes longer than a load for each element.
+_COSTLY = frozenset({
+    "exp", "expm1", "log", "log1p", "sin", "cos", "asin", "acos", "sigmoid", "tanh", "erf", "erfc",
+    "erfinv", "erfcinv", "mod", "pow", "atan2", "log_sum_exp", "fuse_add_sigmoid", "fuse_add_tanh",
+})  # fmt: skip
+_USES_PER_ENTRY = 4
+_FEWEST_LOOKUPS = 1 << 17  # fewer are computed in the time that Python takes to ask for a table
 
-ELEMENTWISE = Table("elementwise", _CANDIDATES)
+
+@dataclass(frozen=True)
+class FitsTable:
+    index_bits: int
+    code_bits: int  # of the output
+
+    def objection(self, problem: ElementwiseProblem, /) -> str | None:
+        if not (isinstance(problem.input, CodeType) and isinstance(problem.output, CodeType)):
+            return "tables map codes to codes"
+        bits = tabulated.index_bits(problem)
+        if bits > self.index_bits:
+            return f"the operands have {bits} bits; this table takes {self.index_bits}"
+        if problem.output.bits > self.code_bits:
+            return f"results have {problem.output.bits} bits; this table holds {self.code_bits}"
+        if problem.size < (fewest := max(_USES_PER_ENTRY << bits, _FEWEST_LOOKUPS)):
+            return f"a table pays from {fewest:,} elements"
+        return None
+
+
+class IsCostly:
+    def objection(self, problem: ElementwiseProblem, /) -> str | None:
+        return None if problem.mode in _COSTLY else f"computing {problem.mode} is as quick"
+
+
+def _builder(
+    prepare: Callable[..., ElementwiseCall], *settings: object
+) -> Callable[[ElementwiseProblem], ElementwiseKernel]:
+    return lambda problem: partial(prepare, *settings, problem)
+
+
+def _generated(target: Target) -> Iterator[Candidate[ElementwiseProblem, ElementwiseKernel]]:
+    name = f"elementwise.{{}}.{target.name}".format
+    if target.primitive("look_up_bytes") is not PRIMITIVES["look_up_bytes"]:
+        build = _builder(tabulated.prepare, tabulated.generate_shuffles, target)
+        yield Candidate(name("shuffles"), build, [ON_CPU, FitsTable(8, 8)], target)
+    build = _builder(tabulated.prepare, tabulated.generate_loads, target)
+    yield Candidate(name("table"), build, [ON_CPU, FitsTable(16, 32), IsCostly()], target)
+    yield Candidate(name("formula"), _builder(kernel.prepare, target), [ON_CPU], target)
+
+
+def _reference(problem: ElementwiseProblem) -> ElementwiseKernel:
+    return lambda layouts, shape: partial(run_elementwise, problem.mode)
+
+
+_CANDIDATES = [candidate for target in TARGETS.values() for candidate in _generated(target)]
+ELEMENTWISE = Table("elementwise", [*_CANDIDATES, Candidate("elementwise.reference", _reference)])

@@ -16,6 +16,7 @@ from bitlathe.formats.qtypes import CodeType, Grid
 from bitlathe.kernels.formulas import FORMULAS, PREDICATES, Formula, operand_count
 
 Element = CodeType | torch.dtype
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class Array(NamedTuple):
     """An operand or a result. Packed codes are contiguous; anything else may be strided."""
 
     stored: Tensor
-    shape: tuple[int, ...]
+    shape: Shape
     grid: Grid | None = None  # None for a plain tensor
 
-    @property
-    def element(self) -> Element:
-        return self.stored.dtype if self.grid is None else self.grid.codes
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape  # of what is stored
 
 
-ElementwiseKernel = Callable[[Sequence[Array], Array], None]  # (inputs, output)
+ElementwiseCall = Callable[[Sequence[Array], Array], None]  # (inputs, output)
+ElementwiseKernel = Callable[[Sequence[Layout], Shape], ElementwiseCall]  # likewise

@@ -1,17 +1,31 @@
 """The way from checked operands to an elementwise kernel."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bitlathe.dispatch import record
-from bitlathe.formats.qtypes import Grid
+from bitlathe.dispatch import Choice, record
+from bitlathe.dispatch.isa import limits
+from bitlathe.formats.qtypes import CodeType, Grid
 from bitlathe.kernels.elementwise import ELEMENTWISE
-from bitlathe.kernels.elementwise_problem import Array, ElementwiseProblem
+from bitlathe.kernels.elementwise_problem import (
+    Array,
+    Element,
+    ElementwiseCall,
+    ElementwiseProblem,
+    Layout,
+    Shape,
+)
+
+_Operand = tuple[Shape, Shape, torch.device, type]  # with its strides, and its tensor's class
+
+
+def element_of(array: Array) -> Element:
+    return array.stored.dtype if array.grid is None else array.grid.codes
 
 
 def dense(role: str, tensor: object) -> Tensor:
@@ -23,8 +37,7 @@ def dense(role: str, tensor: object) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-@lru_cache(maxsize=1024)
-def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+def _broadcast(shapes: Sequence[Shape]) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -32,24 +45,38 @@ def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"shapes {listed} do not broadcast") from None
 
 
+@lru_cache(maxsize=1024)
+def _prepare(
+    mode: str, input: Element, output: Element, _limits: object, *operands: _Operand
+) -> tuple[Choice, ElementwiseCall | None, Shape, Callable[[], Tensor]]:
+    """The kernel (none for an empty output), the output's shape, and how to allocate it."""
+    shapes, strides, devices, classes = zip(*operands, strict=True)
+    if len(set(devices)) > 1:
+        raise ValueError(f"the operands are on {' and '.join(map(str, devices))}")
+    place = devices[0].type
+    if not set(classes) <= {Tensor, nn.Parameter}:  # it may have no memory of its own
+        place += " in a tensor subclass"
+    shape = _broadcast(shapes)
+    count = prod(shape)
+    problem = ElementwiseProblem(mode, input, output, place, 1 << count.bit_length() >> 1)
+    choice, kernel = ELEMENTWISE.choose(problem)
+    call = kernel([*map(Layout, shapes, strides)], shape) if count else None
+    if isinstance(output, CodeType):
+        stored_shape, dtype = output.stored_shape(shape), output.stored_dtype
+    else:
+        stored_shape, dtype = shape, output
+    return choice, call, shape, partial(torch.empty, stored_shape, dtype=dtype, device=devices[0])
+
+
 def apply(mode: str, inputs: Sequence[Array], output: Grid | torch.dtype) -> Array:
     """A new array with the results of `mode`. The inputs have one element type."""
-    shape, device = _broadcast(*[array.shape for array in inputs]), inputs[0].stored.device
-    place = device.type
-    for array in inputs:
-        if array.stored.device != device:
-            raise ValueError(f"the operands are on {device} and {array.stored.device}")
-        if type(array.stored) not in (Tensor, nn.Parameter):  # it may have no memory of its own
-            place = f"{device.type} in a tensor subclass"
-    if isinstance(output, Grid):
-        stored_shape, dtype = output.codes.stored_shape(shape), output.codes.stored_dtype
-        out = Array(torch.empty(stored_shape, dtype=dtype, device=device), shape, output)
-    else:
-        out = Array(torch.empty(shape, dtype=output, device=device), shape)
-    if count := prod(shape):
-        size = 1 << count.bit_length() - 1
-        problem = ElementwiseProblem(mode, inputs[0].element, out.element, place, size)
-        choice, kernel = ELEMENTWISE.choose(problem)
-        record(choice)
-        kernel(inputs, out)
+    grid, element = (output, output.codes) if isinstance(output, Grid) else (None, output)
+    operands = [(shape, x.stride(), x.device, type(x)) for x, shape, _ in inputs]
+    choice, call, shape, allocate = _prepare(
+        mode, element_of(inputs[0]), element, limits(), *operands
+    )
+    record(choice)
+    out = Array(allocate(), shape, grid)
+    if call is not None:
+        call(inputs, out)
     return out

@@ -10,7 +10,7 @@ from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.kernels.elementwise_problem import Array
 from bitlathe.kernels.formulas import MODES, PREDICATES, operand_count
-from bitlathe.ops._arrays import apply, dense
+from bitlathe.ops._arrays import apply, dense, element_of
 from bitlathe.ops._qtensor import QTensor, QType, grid_of
 
 _OPERAND_COUNTS = {mode: operand_count(formula) for mode, formula in (MODES | PREDICATES).items()}
@@ -36,10 +36,10 @@ def elementwise(
     if len(operands) != count:
         raise ValueError(f"{mode} takes {count} operand{'s' * (count > 1)}, not {len(operands)}")
     inputs = [_as_array(operand) for operand in operands]
-    element = inputs[0].element
+    element = element_of(inputs[0])
     for other in inputs[1:]:
-        if other.element != element:
-            mixed = f"{dtype_name(element)} and {dtype_name(other.element)}"
+        if element_of(other) != element:
+            mixed = f"{dtype_name(element)} and {dtype_name(element_of(other))}"
             raise UnsupportedError(f"the operands of {mode} must have one type, not {mixed}")
     if mode in PREDICATES and (mode not in MODES or isinstance(element, torch.dtype)):
         return _bool_valued(mode, inputs, out_type)
@@ -60,7 +60,7 @@ def _as_array(operand: object) -> Array:
 
 
 def _bool_valued(mode: str, inputs: Sequence[Array], out_type: QType | None) -> Tensor:
-    element, allowed = inputs[0].element, _COMPARABLE if len(inputs) == 2 else _FLOATS
+    element, allowed = element_of(inputs[0]), _COMPARABLE if len(inputs) == 2 else _FLOATS
     if element not in allowed:
         listed = ", ".join(map(dtype_name, allowed))
         raise UnsupportedError(f"{mode} takes tensors of {listed}; not {dtype_name(element)}")

@@ -123,7 +123,7 @@ def _values(array: Array) -> Tensor:
 
 
 def run_elementwise(mode: str, inputs: Sequence[Array], out: Array) -> None:
-    if out.element == torch.bool:
+    if out.stored.dtype == torch.bool:
         result = _BOOL_VALUED[mode](*(array.stored for array in inputs))
     else:
         result = _QUANTIZED[mode](*map(_values, inputs))

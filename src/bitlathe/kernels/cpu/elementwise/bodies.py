@@ -13,7 +13,7 @@ from bitlathe.kernels.cpu.elementwise.storage import lane_type
 from bitlathe.kernels.elementwise_problem import ElementwiseProblem
 
 INPUTS = ("x", "y", "z")
-# `settings` points to an F32 scale and an I32 zero point for the output, then for each input.
+# `settings` points to what this call tells its body, such as scales or a table's address.
 CHUNK = Arguments("count", "settings", "out", *INPUTS)
 
 
@@ -22,7 +22,7 @@ def block_lanes(v: Builder) -> int:
     return v.lanes(U8)
 
 
-def _each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., Value]) -> None:
+def each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., Value]) -> None:
     out, lanes = CHUNK.pointer(v, "out", lane_type(problem.output)), block_lanes(v)
     inputs = [CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS]
     with v.loop(0, CHUNK.integer(v, "count"), lanes) as i:
@@ -34,20 +34,22 @@ def _to_floats(values: Value) -> Value:
 
 
 def generate_formula(problem: ElementwiseProblem, v: Builder) -> None:
+    """The settings are an F32 scale and an I32 zero point for each input, then for the output."""
     settings = CHUNK.pointer(v, "settings", I32)
-    out_grid, *grids = [
+    grids = [
         ((settings + 2 * index).view(F32).load(), (settings + 2 * index + 1).load())
-        for index in range(1 + problem.operands)
+        for index, element in enumerate([problem.input] * problem.operands + [problem.output])
+        if isinstance(element, CodeType)
     ]
 
     def compute(*operands: Value) -> Value:
         if isinstance(problem.input, CodeType):
-            values = [codes.decode(x, *grid) for x, grid in zip(operands, grids, strict=True)]
+            values = [codes.decode(x, *grids[index]) for index, x in enumerate(operands)]
         else:
             values = [_to_floats(x) for x in operands]
         result = evaluate(problem.formula, *values)
         if isinstance(problem.output, CodeType):
-            return codes.encode(result, problem.output, *out_grid)
+            return codes.encode(result, problem.output, *grids[-1])
         return result.to(lane_type(problem.output))
 
-    _each_block(v, problem, compute)
+    each_block(v, problem, compute)

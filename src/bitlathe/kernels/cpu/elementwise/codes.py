@@ -1,7 +1,7 @@
 """From codes to F32 and back, bit for bit as the reference does it."""
 
 from bitlathe.formats.qtypes import CodeType
-from bitlathe.jit.math.pieces import ROUNDER, with_sign
+from bitlathe.jit.math.pieces import ROUNDER, bits, with_sign
 from bitlathe.jit.math.rounding import JUST_UNDER_HALF
 from bitlathe.jit.types import F32, I32, TYPE_OF
 from bitlathe.jit.values import Value
@@ -21,11 +21,17 @@ def encode(values: Value, type: CodeType, scale: Value, zero_point: Value) -> Va
 def round_to_codes(steps: Value, type: CodeType, zero_point: Value | None = None) -> Value:
     """Round ties away from zero, add the I32 zero point and clamp. NaN gives the lowest code."""
     v = steps.builder
-    offset = v.constant(0.0, F32) if zero_point is None or type.lowest else zero_point.to(F32)
-    steps = v.minimum(v.maximum(steps, type.lowest - offset), type.highest - offset)
+    offset = v.constant(0, I32) if zero_point is None or type.lowest else zero_point
+    steps = v.maximum(steps, (type.lowest - offset).to(F32))
+    if type.bits != 8:  # narrowing to a byte clamps for free
+        steps = v.minimum(steps, (type.highest - offset).to(F32))
     if type.bits == 32:
         return (steps + with_sign(JUST_UNDER_HALF, steps)).to(I32)
     # A tie this small has a clear last bit. Setting it moves ties away from zero, and moves nothing
     # else onto or across one, so the addition's rounding to nearest is the rounding that we want.
-    nudged = (steps.view(I32) | 1).view(F32)
-    return (nudged + (offset + ROUNDER[F32])).view(I32).to(TYPE_OF[type.dtype])
+    # Steps too large for that, up to infinity, still leave a large positive integer.
+    rounder = v.constant(ROUNDER[F32], F32)
+    codes = bits((bits(steps) | 1).view(F32) + rounder) - (bits(rounder) - offset)
+    return v.minimum(v.maximum(codes, -128 if type.lowest else 0), 127 if type.lowest else 255).to(
+        TYPE_OF[type.dtype]
+    )

@@ -16,11 +16,9 @@ from bitlathe.kernels.cpu.elementwise.storage import Storage
 from bitlathe.kernels.cpu.elementwise.walk import Walk
 
 # `slots` counts the output's elements and, when it is packed, the unused nibble that follows each
-# row of `columns` if that is odd. `settings` and each walk are byte offsets within this block.
-ARGUMENTS = Arguments(
-    *("body", "scratch", "slots", "columns", "settings", "out"),
-    *(name + part for name in INPUTS for part in ("", "_walk")),
-)
+# row of `columns` if that is odd. Each walk and `settings` are byte offsets within this block.
+PREPARED = Arguments("body", "slots", "columns", *(f"{name}_walk" for name in INPUTS), "settings")
+ARGUMENTS = Arguments("scratch", "out", *INPUTS, *PREPARED.names)
 
 _CHUNK_BYTES = 8192
 _BUFFER_BYTES = _CHUNK_BYTES + 320  # room to overrun by a block; and buffers fall in different sets
@@ -55,7 +53,8 @@ def generate(traffic: Traffic, v: Builder) -> None:
 
     pass_on("settings", within_block("settings").address)
     length = _CHUNK_BYTES // max(traffic.input.size, traffic.output.size)
-    with v.claim((slots + (length - 1)) // length, at_least=4) as chunk:
+    # Even shares, as torch's own operators take: each thread finds its part in its own cache.
+    with v.loop(*v.share((slots + (length - 1)) // length)) as chunk:
         slot = chunk * length
         first = position(slot)
         count = position(v.minimum(slot + length, slots)) - first

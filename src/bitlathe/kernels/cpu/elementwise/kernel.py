@@ -4,7 +4,10 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate
 from math import prod
+
+import torch
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
@@ -14,12 +17,17 @@ from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.elementwise import bodies, driver
 from bitlathe.kernels.cpu.elementwise.storage import is_packed, lane_type
 from bitlathe.kernels.cpu.elementwise.walk import nibble_strides, pack_walk
-from bitlathe.kernels.elementwise_problem import Array, ElementwiseKernel, ElementwiseProblem
+from bitlathe.kernels.elementwise_problem import (
+    Array,
+    ElementwiseCall,
+    ElementwiseProblem,
+    Layout,
+    Shape,
+)
 
 Body = Callable[[ElementwiseProblem, Builder], None]
 
 _WORTH_SHARING = 1 << 15  # elements
-_HEADER_BYTES = 8 * len(driver.ARGUMENTS.names)
 _GRID = struct.Struct("fi")
 
 
@@ -50,36 +58,43 @@ def _body(target: Target, body: Body, problem: ElementwiseProblem) -> int:
 
 
 def launcher(
-    target: Target, body: Body, problem: ElementwiseProblem
+    target: Target, body: Body, problem: ElementwiseProblem, layouts: Sequence[Layout], shape: Shape
 ) -> Callable[[Sequence[Array], Array, bytes], None]:
     """A function of the inputs, the output, and the settings that `body` reads."""
     traffic = traffic_of(problem)
     program, body_address = _driver(target, traffic), _body(target, body, replace(problem, size=1))
-    absent = (0, 0) * (len(bodies.INPUTS) - problem.operands)
+    slots = columns = prod(shape)
+    if traffic.packed_output and (odd := prod(shape[-1:])) % 2:
+        slots, columns = slots + slots // odd, odd
+    walks = [
+        pack_walk(own, nibble_strides(own) if traffic.packed_input else strides, shape)
+        for own, strides in layouts
+    ]
+    walks += [b""] * (len(bodies.INPUTS) - len(layouts))
+    offsets = accumulate(map(len, walks), initial=8 * len(driver.ARGUMENTS.names))
+    fixed = driver.PREPARED.pack(body_address, slots, columns, *offsets) + b"".join(walks)
+    pack_addresses = struct.Struct(f"{2 + len(layouts)}q{8 * walks.count(b'')}x").pack
 
     def launch(inputs: Sequence[Array], out: Array, settings: bytes) -> None:
-        walks, operands = b"", list[int]()
-        for stored, shape, _ in inputs:
-            operands += stored.data_ptr(), _HEADER_BYTES + len(walks)
-            strides = nibble_strides(shape) if traffic.packed_input else stored.stride()
-            walks += pack_walk(shape, strides, out.shape)
-        slots = columns = prod(out.shape)
-        if traffic.packed_output and 2 * out.stored.numel() != slots:
-            slots, columns = 2 * out.stored.numel(), prod(out.shape[-1:])
         threads = team_size() if slots > _WORTH_SHARING else 1
         _, memory, _owner = scratch(threads * driver.SCRATCH_BYTES)
-        common = body_address, memory, slots, columns, _HEADER_BYTES + len(walks)
-        header = driver.ARGUMENTS.pack(*common, out.stored.data_ptr(), *operands, *absent)
-        program(header + walks + settings, threads)
+        operands = [array.stored.data_ptr() for array in inputs]
+        program(
+            pack_addresses(memory, out.stored.data_ptr(), *operands) + fixed + settings, threads
+        )
 
     return launch
 
 
-def build(target: Target, problem: ElementwiseProblem) -> ElementwiseKernel:
-    launch = launcher(target, bodies.generate_formula, problem)
+def prepare(
+    target: Target, problem: ElementwiseProblem, layouts: Sequence[Layout], shape: Shape
+) -> ElementwiseCall:
+    launch = launcher(target, bodies.generate_formula, problem, layouts, shape)
+    if problem.output == torch.bool:
+        return lambda inputs, out: launch(inputs, out, b"")
 
     def call(inputs: Sequence[Array], out: Array) -> None:
-        grids = [array.grid for array in (out, *inputs)]
+        grids = [array.grid for array in (*inputs, out)]
         packed = [_GRID.pack(g.scale, g.zero_point) if g else bytes(_GRID.size) for g in grids]
         launch(inputs, out, b"".join(packed))
 

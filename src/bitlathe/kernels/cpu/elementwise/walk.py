@@ -1,19 +1,16 @@
 """Visiting an operand's elements in the order of the output, whatever its strides.
 
 A *walk* is a few integers: the operand's extent, a number of axes, and each axis's length and
-stride, innermost first. Axes that continue one another are merged, and a stretched one has stride 0.
+stride, innermost first. Axes that continue one another are merged. A stretched one has stride 0.
 """
 
 import struct
 from dataclasses import dataclass
-from functools import lru_cache
 
 from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.elementwise_problem import Shape
 
-Shape = tuple[int, ...]
 
-
-@lru_cache(maxsize=1024)
 def pack_walk(shape: Shape, strides: Shape, out_shape: Shape) -> bytes:
     """Strides count elements. There are always two axes or more."""
     moving = [step * (length > 1) for length, step in zip(shape, strides, strict=True)]
@@ -30,7 +27,6 @@ def pack_walk(shape: Shape, strides: Shape, out_shape: Shape) -> bytes:
     return struct.pack(f"{len(numbers)}q", *numbers)
 
 
-@lru_cache(maxsize=1024)
 def nibble_strides(shape: Shape) -> Shape:
     """Of packed codes, where a row of odd length ends with an unused nibble."""
     strides = [1]
