@@ -9,8 +9,6 @@ import pytest
 import torch
 
 import bitlathe as bl
-from bitlathe.ops._elementwise import elementwise
-from bitlathe.ops._qtensor import QTensor, QType
 from support.elementwise import assert_matches
 
 GOLDEN = Path(__file__).parents[3] / "shared" / "golden"
@@ -26,11 +24,11 @@ def check(case):
 
     mode, operands = case["mode"].lower(), [array(role) for role in "xyz"[: len(case["inputs"])]]
     if case["op"] == "bool":
-        assert torch.equal(elementwise(mode, *operands), array("out"))
+        assert torch.equal(bl.ops.elementwise(mode, *operands), array("out"))
     else:
         pairs = zip(operands, case["inputs"], strict=True)
-        operands = [QTensor(codes, QType(**described)) for codes, described in pairs]
-        out = elementwise(mode, *operands, out_type=QType(**case["output"]))
+        operands = [bl.QTensor(codes, bl.QType(**described)) for codes, described in pairs]
+        out = bl.ops.elementwise(mode, *operands, out_type=bl.QType(**case["output"]))
         assert_matches(mode, out.codes, array("out"))
 
 

@@ -1,6 +1,7 @@
 """Tensors with one scale and one integer zero point: their code types, and 4-bit storage."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,8 +63,7 @@ def _named(name: str) -> CodeType:
     return CODE_TYPES[name]
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """The values that codes stand for: `(code - zero_point) * scale`, in F32."""
 
     codes: CodeType

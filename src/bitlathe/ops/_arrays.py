@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from bitlathe.dispatch import Choice, record
-from bitlathe.dispatch.isa import limits
+from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.formats.qtypes import CodeType, Grid
 from bitlathe.kernels.elementwise import ELEMENTWISE
 from bitlathe.kernels.elementwise_problem import (
@@ -20,8 +20,10 @@ from bitlathe.kernels.elementwise_problem import (
     Layout,
     Shape,
 )
+from bitlathe.kernels.reference.elementwise import run_elementwise
+from bitlathe.ops._operands import is_observed
 
-_Operand = tuple[Shape, Shape, torch.device, type]  # with its strides, and its tensor's class
+_Operand = tuple[Element, Shape, Shape, torch.device, type]  # strides follow the shape
 
 
 def element_of(array: Array) -> Element:
@@ -34,7 +36,7 @@ def dense(role: str, tensor: object) -> Tensor:
         raise TypeError(f"{role} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{role} must be a dense tensor, not a sparse or nested one")
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
+    return tensor if is_dynamo_compiling() or not tensor.is_neg() else tensor.resolve_neg()
 
 
 def _broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -45,35 +47,45 @@ def _broadcast(shapes: Sequence[Shape]) -> Shape:
         raise ValueError(f"shapes {listed} do not broadcast") from None
 
 
+def _allocator(output: Element, shape: Shape, device: torch.device) -> Callable[[], Tensor]:
+    if isinstance(output, CodeType):
+        shape, output = output.stored_shape(shape), output.stored_dtype
+    return partial(torch.empty, shape, dtype=output, device=device)
+
+
 @lru_cache(maxsize=1024)
 def _prepare(
-    mode: str, input: Element, output: Element, _limits: object, *operands: _Operand
+    mode: str, output: Element, observed: bool, _isa_limit: str | None, *operands: _Operand
 ) -> tuple[Choice, ElementwiseCall | None, Shape, Callable[[], Tensor]]:
     """The kernel (none for an empty output), the output's shape, and how to allocate it."""
-    shapes, strides, devices, classes = zip(*operands, strict=True)
+    elements, shapes, strides, devices, classes = zip(*operands, strict=True)
     if len(set(devices)) > 1:
         raise ValueError(f"the operands are on {' and '.join(map(str, devices))}")
     place = devices[0].type
-    if not set(classes) <= {Tensor, nn.Parameter}:  # it may have no memory of its own
-        place += " in a tensor subclass"
+    if observed or not set(classes) <= {Tensor, nn.Parameter}:  # they need torch's own operators
+        place += ", traced or subclassed"
     shape = _broadcast(shapes)
     count = prod(shape)
-    problem = ElementwiseProblem(mode, input, output, place, 1 << count.bit_length() >> 1)
+    problem = ElementwiseProblem(mode, elements[0], output, place, 1 << count.bit_length() >> 1)
     choice, kernel = ELEMENTWISE.choose(problem)
     call = kernel([*map(Layout, shapes, strides)], shape) if count else None
-    if isinstance(output, CodeType):
-        stored_shape, dtype = output.stored_shape(shape), output.stored_dtype
-    else:
-        stored_shape, dtype = shape, output
-    return choice, call, shape, partial(torch.empty, stored_shape, dtype=dtype, device=devices[0])
+    return choice, call, shape, _allocator(output, shape, devices[0])
 
 
 def apply(mode: str, inputs: Sequence[Array], output: Grid | torch.dtype) -> Array:
     """A new array with the results of `mode`. The inputs have one element type."""
     grid, element = (output, output.codes) if isinstance(output, Grid) else (None, output)
-    operands = [(shape, x.stride(), x.device, type(x)) for x, shape, _ in inputs]
+    if is_dynamo_compiling():
+        shape = torch.broadcast_shapes(*[array.shape for array in inputs])
+        out = Array(_allocator(element, shape, inputs[0].stored.device)(), shape, grid)
+        run_elementwise(mode, inputs, out)
+        return out
+    operands = [
+        (x.dtype if own is None else own.codes, shape, x.stride(), x.device, type(x))
+        for x, shape, own in inputs
+    ]
     choice, call, shape, allocate = _prepare(
-        mode, element_of(inputs[0]), element, limits(), *operands
+        mode, element, is_observed(), ISA_LIMIT.get(), *operands
     )
     record(choice)
     out = Array(allocate(), shape, grid)

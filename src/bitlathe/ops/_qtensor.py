@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
-from functools import cached_property
-from math import inf, isfinite
+from math import isfinite
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from bitlathe.kernels.elementwise_problem import Array
 from bitlathe.ops._arrays import apply, dense
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_LARGEST = torch.finfo(torch.float32).max
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
@@ -52,9 +52,8 @@ class QType:
         codes = _code_type(self.dtype)
         if not hasattr(self.scale, "__float__"):
             raise TypeError(f"scale must be a number, not {self.scale!r}")
-        with np.errstate(over="ignore"):
-            scale = float(np.float32(float(self.scale)))
-        if not 0 < scale < inf:
+        scale = float(np.float32(float(self.scale))) if 0 < self.scale <= _LARGEST else 0.0
+        if scale == 0:
             raise ValueError(f"scale must be positive and finite in float32, not {self.scale}")
         try:
             zero_point = operator.index(self.zero_point)
@@ -83,7 +82,7 @@ class QType:
         x = _floats(x)
         return QTensor._of(apply("identity", [Array(x, x.shape)], self._grid), self)
 
-    @cached_property
+    @property
     def _grid(self) -> Grid:
         return Grid(CODE_TYPES[self.dtype], self.scale, self.zero_point)
 

@@ -32,6 +32,4 @@ def round_to_codes(steps: Value, type: CodeType, zero_point: Value | None = None
     # Steps too large for that, up to infinity, still leave a large positive integer.
     rounder = v.constant(ROUNDER[F32], F32)
     codes = bits((bits(steps) | 1).view(F32) + rounder) - (bits(rounder) - offset)
-    return v.minimum(v.maximum(codes, -128 if type.lowest else 0), 127 if type.lowest else 255).to(
-        TYPE_OF[type.dtype]
-    )
+    return v.primitive(f"saturate_to_{TYPE_OF[type.dtype]}", codes)

@@ -8,6 +8,7 @@ from itertools import accumulate
 from math import prod
 
 import torch
+from torch import Tensor
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
@@ -57,6 +58,13 @@ def _body(target: Target, body: Body, problem: ElementwiseProblem) -> int:
     return address
 
 
+def _address(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if address == tensor.storage_offset() * tensor.itemsize:
+        raise ValueError("an operand has no memory: its storage was freed")
+    return address
+
+
 def launcher(
     target: Target, body: Body, problem: ElementwiseProblem, layouts: Sequence[Layout], shape: Shape
 ) -> Callable[[Sequence[Array], Array, bytes], None]:
@@ -78,7 +86,7 @@ def launcher(
     def launch(inputs: Sequence[Array], out: Array, settings: bytes) -> None:
         threads = team_size() if slots > _WORTH_SHARING else 1
         _, memory, _owner = scratch(threads * driver.SCRATCH_BYTES)
-        operands = [array.stored.data_ptr() for array in inputs]
+        operands = [_address(array.stored) for array in inputs]
         program(
             pack_addresses(memory, out.stored.data_ptr(), *operands) + fixed + settings, threads
         )

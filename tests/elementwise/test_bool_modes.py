@@ -1,0 +1,54 @@
+"""The bool-valued modes, against torch."""
+
+import math
+
+import pytest
+import torch
+
+import bitlathe as bl
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+INTEGERS = [torch.int32, torch.int16, torch.int8, torch.uint8]
+COMPARISONS = {"eq": torch.eq, "neq": torch.ne, "lt": torch.lt, "leq": torch.le}
+
+
+def awkward_values(dtype):
+    if dtype == torch.bool:
+        return torch.rand(67) < 0.5
+    if dtype in INTEGERS:
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        edges = torch.tensor([low, low + 1, 0, 1, high - 1, high])
+        return torch.cat([edges, torch.randint(low, high, (61,))]).to(dtype)
+    info = torch.finfo(dtype)
+    edges = torch.tensor(
+        [0, info.tiny / 4, info.tiny, 1, 1 + info.eps, info.max, math.inf, math.nan]
+    )
+    return torch.cat([edges, -edges, torch.randn(51)]).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, torch.bool], ids=str)
+@pytest.mark.parametrize("mode", COMPARISONS)
+def test_comparisons(mode, dtype, isa):
+    x = awkward_values(dtype)
+    out = bl.ops.elementwise(mode, x[:, None], x)
+    assert out.dtype == torch.bool
+    assert torch.equal(out.view(torch.uint8), COMPARISONS[mode](x[:, None], x).to(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("mode", ["isnan", "isinf"])
+def test_classes_of_floats(mode, dtype, isa):
+    every_half = torch.arange(-(2**15), 2**15).short().view(dtype)
+    x = torch.cat([every_half, awkward_values(dtype)])
+    assert torch.equal(bl.ops.elementwise(mode, x), getattr(torch, mode)(x))
+
+
+def test_unusual_tensors():
+    class Subclass(torch.Tensor):
+        pass
+
+    x = torch.randn(40)
+    negated = torch.complex(x, x).conj().imag
+    for y in (negated, torch.nn.Parameter(-x), (-x).as_subclass(Subclass)):
+        assert torch.equal(bl.ops.elementwise("lt", x, y), x < 0)
+    assert bl.ops.elementwise("isnan", x.to("meta")).is_meta
