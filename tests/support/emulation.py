@@ -29,17 +29,19 @@ _BASE, _SPAN = 0x10000000, 0x40000000  # where the guest maps the file
 _BLOCKS = 1 << 16  # a claim counter for each step comes first
 _FAKE = 1 << 62  # function "addresses" from here up index `_functions`
 
-# For each architecture: map standard input; call one step; exit.
+# For each architecture: map standard input; fill in a function's address; call one step; exit.
 _RUNNER = {
     "x86_64": (
         f"mov $9,%eax; mov ${_BASE},%edi; mov ${_SPAN},%esi; mov $3,%edx; mov $0x11,%r10d;"
         "xor %r8d,%r8d; xor %r9d,%r9d; syscall",
+        "movq ${function},{slot}",
         "mov ${block},%edi; xor %esi,%esi; mov $1,%edx; mov ${counter},%ecx; call {function}",
         "mov $60,%eax; xor %edi,%edi; syscall",
     ),
     "aarch64": (
         f"mov x8,222; ldr x0,={_BASE}; ldr x1,={_SPAN}; mov x2,3; mov x3,0x11;"
         "mov x4,0; mov x5,0; svc 0",
+        "ldr x0,={function}; ldr x1,={slot}; str x0,[x1]",
         "ldr x0,={block}; mov x1,0; mov x2,1; ldr x3,={counter}; bl {function}",
         "mov x8,93; mov x0,0; svc 0",
     ),
@@ -101,11 +103,11 @@ def _object_file(module):
 
 
 @cache
-def _command(steps):
+def _command(steps, callees):
     """Links no C library, so a kernel that calls one fails here."""
     functions = [_functions[address - _FAKE] for address, _ in steps]
     target = functions[0][0].target
-    start, call, end = _RUNNER[target.architecture]
+    start, fill, call, end = _RUNNER[target.architecture]
     calls = [
         call.format(
             block=_BASE + _BLOCKS + offset,
@@ -114,6 +116,11 @@ def _command(steps):
         )
         for index, ((module, name), (_, offset)) in enumerate(zip(functions, steps, strict=True))
     ]
+    for index, address in callees:  # functions that a step finds in its arguments
+        module, name = _functions[address - _FAKE]
+        functions.append((module, name))
+        slot = _BASE + _BLOCKS + 8 * index
+        calls.insert(0, fill.format(slot=slot, function=_object_file(module).stem + name))
     source = "\n".join([".globl _start", "_start:", start, *calls, end, ""])
     program = Path(_folder().name, f"program{_command.cache_info().currsize}")
     tools, objects = f"{target.architecture}-linux-gnu", {_object_file(m) for m, _ in functions}
@@ -124,6 +131,7 @@ def _command(steps):
 
 def _run(steps, arguments):
     slots = list(struct.unpack(f"{len(arguments) // 8}q", arguments))
+    callees = tuple(pair for pair in enumerate(slots) if 0 <= pair[1] - _FAKE < len(_functions))
     spans = sorted({(s.data_ptr(), s.nbytes()) for s in _storages.values()}, key=lambda s: -s[1])
     image, places = bytearray(_BLOCKS + len(arguments)), {}
     for index, slot in enumerate(slots):
@@ -140,7 +148,7 @@ def _run(steps, arguments):
     with tempfile.TemporaryFile() as file:
         file.write(image)
         file.flush()
-        subprocess.run(_command(steps), stdin=file, check=True)
+        subprocess.run(_command(steps, callees), stdin=file, check=True)
         file.seek(0)
         after = file.read()
     for (address, size), place in places.items():
