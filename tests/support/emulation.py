@@ -27,7 +27,7 @@ PROCESSORS = {
 
 _BASE, _SPAN = 0x10000000, 0x40000000  # where the guest maps the file
 _BLOCKS = 1 << 16  # a claim counter for each step comes first
-_FAKE = 1 << 62  # function "addresses" from here up index `_functions`
+_FAKE = 0x7A5E << 48  # function "addresses" from here up index `_functions`
 
 # For each architecture: map standard input; fill in a function's address; call one step; exit.
 _RUNNER = {
