@@ -1,10 +1,10 @@
 """Low-precision kernels for PyTorch.
 
-The public interface is what `__all__` lists here, in `bitlathe.nn` and in `bitlathe.ops`.
-Every other module and name is private and may change in any release.
+The public interface is what `__all__` lists here and in `bitlathe.nn`, `bitlathe.ops` and
+`bitlathe.blas`. Every other module and name is private and may change in any release.
 """
 
-from bitlathe import nn, ops
+from bitlathe import blas, nn, ops
 from bitlathe.dispatch import UnsupportedError, explain, limit_isa
 from bitlathe.formats.scheme import Scheme
 from bitlathe.integrations.config import BitlatheConfig
@@ -23,6 +23,7 @@ __all__ = [
     "QWeight",
     "Scheme",
     "UnsupportedError",
+    "blas",
     "dequantize",
     "explain",
     "limit_isa",

@@ -31,7 +31,7 @@ def wide(x):
     return x.to(c128 if x.is_complex() else f64)
 
 
-def check(a, b, c, alpha=2, beta=-3, **options):
+def check(a, b, c, alpha=3, beta=-2, **options):
     expected = alpha * (wide(a) @ wide(b)) + beta * wide(c)
     assert gemm(a, b, c, alpha, beta, **options) is c
     if c.dtype == i32:

@@ -62,10 +62,21 @@ def _embedding() -> Tensor:
     return bl.ops.embedding(torch.tensor([39, 0, 17]), table)
 
 
+def _int8_gemm() -> Tensor:
+    a, b = torch.randint(-128, 128, (2, 21, 700), dtype=torch.int8)
+    return torch.as_tensor(bl.blas.gemm(a, b.T))
+
+
+def _half_dots() -> Tensor:
+    return torch.as_tensor(bl.blas.dot(*torch.randn(2, 3, 5000).half()))
+
+
 CASES = [
     Case("linear, exact int8 sums", _exact_sums, 0),
     Case("linear, int8 x int16", partial(_linear, "int8", "int16", torch.float32), 1e-5),
     Case("linear, int4 x int8", partial(_linear, "int4", "int8_grouped", torch.float32), 1e-5),
     Case("linear, int8 x bf16", partial(_linear, "int8", "dequantize", torch.bfloat16), 2**-7),
     Case("embedding", _embedding, 2**-10),
+    Case("blas, int8 gemm", _int8_gemm, 0),
+    Case("blas, f16 dot", _half_dots, 2**-10),
 ]
