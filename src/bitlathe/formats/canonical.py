@@ -1,25 +1,27 @@
 """A quantized weight as checkpoints hold it: flat bytes that describe themselves.
 
-    "BLQW" | version: u16 | header length: u16 | JSON header | codes | scaling
+    "BLQW" | version: u16 | header length: u16 | JSON header | codes | scaling | extras
 
 Codes are row-major, each row a little-endian bit stream that starts on a new byte. Scaling is
-`[row][group][part]`. Nothing here favours a processor; docs/checkpoints.md is the contract.
+`[row][group][part]`, and the extras are those that `WeightFormat.extras` lists. Nothing here
+favours a processor; docs/checkpoints.md is the contract.
 """
 
 import json
 import math
 import struct
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from bitlathe.formats.codebook import LARGEST_LEVEL, ramp_levels
 from bitlathe.formats.names import dtype_name, look_up
-from bitlathe.formats.numbers import number_named
+from bitlathe.formats.rotation import Rotation
 from bitlathe.formats.scheme import Scheme, weight_format
-from bitlathe.formats.weights import FLOAT_DTYPES, SCALE_DTYPES, Coded, WeightFormat
+from bitlathe.formats.streams import from_stream, stream_bytes, to_stream
+from bitlathe.formats.weights import FLOAT_DTYPES, SCALE_DTYPES, Coded, Extra, WeightFormat
 
 VERSION = 1
 LARGEST_SIDE = 2**31 - 1
@@ -43,51 +45,86 @@ class Header:
                 f"a weight needs two or more axes, each of 1 to {LARGEST_SIDE} elements; "
                 f"this one has shape {list(self.shape)}"
             )
+        if self.format.rotation and self.shape[-1] % self.format.rotation.run:
+            raise ValueError(f"{self.shape[-1]} columns are no whole number of rotated runs")
 
     def to_json(self) -> str:
+        format = self.format
         fields = {
             "shape": self.shape,
             "dtype": dtype_name(self.dtype),
             "scheme": asdict(self.scheme),
-            "number": self.format.number.name,
-            "group": self.format.group,
-            "offset": self.format.offset,
-            "scale_dtype": dtype_name(self.format.scale_dtype),
+            "number": format.number.name,
+            "group": format.group,
+            "offset": format.offset,
+            "scale_dtype": dtype_name(format.scale_dtype),
         }
+        optional = {
+            "codebook": format.codebook,
+            "rotation": format.rotation and astuple(format.rotation),
+            "rank": format.rank,
+            "factor_dtype": format.rank and dtype_name(format.factor_dtype),
+            "static": format.static,
+        }
+        fields |= {name: value for name, value in optional.items() if value}
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Header":
         try:
             fields = json.loads(text)
-            group: Any = "row" if fields["group"] is None else fields["group"]
-            # A scheme checks these three as it would for a user.
-            settled = weight_format(
-                Scheme(fields["number"], group_size=group, offset=fields["offset"])
-            )
-            scale_dtype = _dtype_named(fields["scale_dtype"], SCALE_DTYPES)
-            return cls(
-                tuple(fields["shape"]),
-                _dtype_named(fields["dtype"], FLOAT_DTYPES),
-                Scheme(**fields["scheme"]),
-                WeightFormat(
-                    number_named(fields["number"]), settled.group, settled.offset, scale_dtype
-                ),
-            )
+            dtype = _dtype_named(fields["dtype"], FLOAT_DTYPES)
+            return cls(tuple(fields["shape"]), dtype, Scheme(**fields["scheme"]), _format(fields))
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"the weight's header is damaged: {error!r}") from error
+
+
+def _format(fields: dict[str, Any]) -> WeightFormat:
+    codebook = fields.get("codebook")
+    if codebook not in (None, "matrix", "group") or (codebook == "group" and fields["offset"]):
+        raise ValueError(f"no weight has the codebook {codebook!r} with this scaling")
+    checked = Scheme(  # as it would be for a user
+        fields["number"],
+        group_size="row" if fields["group"] is None else fields["group"],
+        offset="auto" if codebook == "group" else fields["offset"],
+        svd_rank=fields.get("rank", 0),
+        codebook=codebook is not None,
+        static=fields.get("static", False),
+    )
+    settled = weight_format(checked)
+    return replace(
+        settled,
+        offset=settled.offset and codebook != "group",
+        scale_dtype=_dtype_named(fields["scale_dtype"], SCALE_DTYPES),
+        codebook=codebook,
+        rotation=Rotation(*fields["rotation"]) if "rotation" in fields else None,
+        factor_dtype=_dtype_named(fields.get("factor_dtype", "bfloat16"), SCALE_DTYPES),
+    )
 
 
 def serialize(header: Header, coded: Coded) -> Tensor:
     text = header.to_json().encode()
     prefix = bytearray(_PREFIX.pack(_MAGIC, VERSION, len(text)) + text)
+    arrays = {"scaling": coded.scaling, **coded.extras}
     return torch.cat(
         [
             torch.frombuffer(prefix, dtype=torch.uint8).to(coded.codes.device),
-            _to_stream(coded.codes, header.format.number.bits).flatten(),
-            coded.scaling.flatten().contiguous().view(torch.uint8),
+            to_stream(coded.codes, header.format.number.bits).flatten(),
+            *(_as_bytes(arrays[name]) for name in _arrays(header)),
         ]
     )
+
+
+def _as_bytes(array: Tensor) -> Tensor:
+    return array.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _arrays(header: Header) -> dict[str, Extra]:
+    """What follows the codes, for the whole stack."""
+    format, (*stack, rows, columns) = header.format, header.shape
+    scaling = Extra((rows, format.groups(columns), format.parts), format.scale_dtype)
+    arrays = {"scaling": scaling, **format.extras(rows, columns)}
+    return {name: Extra((*stack, *shape), dtype) for name, (shape, dtype) in arrays.items()}
 
 
 def read_header(data: Tensor) -> tuple[Header, int]:
@@ -113,56 +150,35 @@ def read_header(data: Tensor) -> tuple[Header, int]:
 def deserialize(data: Tensor) -> tuple[Header, Coded]:
     header, start = read_header(data)
     format, (*outer, columns) = header.format, header.shape
-    groups = format.groups(columns)
-    middle = start + math.prod(outer) * _stream_bytes(columns, format.number.bits)
-    end = middle + math.prod(outer) * groups * format.parts * format.scale_dtype.itemsize
-    if data.numel() != end:
+    wanted = _arrays(header)
+    sizes = [start, math.prod(outer) * stream_bytes(columns, format.number.bits)]
+    sizes += [math.prod(shape) * dtype.itemsize for shape, dtype in wanted.values()]
+    if data.numel() != sum(sizes):
         raise ValueError(
-            f"a weight of shape {list(header.shape)} as {format} has the size {end} bytes, "
+            f"a weight of shape {list(header.shape)} as {format} has the size {sum(sizes)} bytes, "
             f"but {data.numel()} are stored"
         )
-    codes = _from_stream(data[start:middle].reshape(*outer, -1), format.number.bits, columns)
-    scaling = data[middle:].clone().view(format.scale_dtype).view(*outer, groups, format.parts)
-    if not scaling.isfinite().all():
+    _, stream, *sections = data.split(sizes)
+    arrays = {
+        name: section.clone().view(dtype).view(shape)
+        for section, (name, (shape, dtype)) in zip(sections, wanted.items(), strict=True)
+    }
+    codes = from_stream(stream.reshape(*outer, -1), format.number.bits, columns)
+    return header, require_sound(Coded(format, codes, arrays.pop("scaling"), arrays))
+
+
+def require_sound(coded: Coded) -> Coded:
+    """Refuse numbers from a file that no fit could have made: kernels assume there are none."""
+    number = coded.format.number
+    if not all(array.isfinite().all() for array in (coded.scaling, *coded.extras.values())):
         raise ValueError("the weight's scales are damaged: some are NaN or infinite")
-    return header, Coded(format, codes, scaling)
+    if math.isnan(number.levels.max()) and number.decode(coded.codes).isnan().any():
+        raise ValueError("the weight's codes are damaged: some are NaN or infinite")
+    ramps = coded.extras.get("ramps")
+    if ramps is not None and ramp_levels(ramps, number.bits).abs().max() > LARGEST_LEVEL:
+        raise ValueError(f"the weight's codebook is damaged: a level is past {LARGEST_LEVEL}")
+    return coded
 
 
 def _dtype_named(name: object, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
     return look_up("dtype", name, {dtype_name(dtype): dtype for dtype in dtypes})
-
-
-def _stream_bytes(columns: int, bits: int) -> int:
-    return -(-columns * bits // 8)
-
-
-def _overlaps(bits: int) -> list[tuple[int, int, int]]:
-    """Eight codes fill `bits` bytes: each (code, byte, the code's first bit within that byte)."""
-    pairs = ((code, byte) for code in range(8) for byte in range(bits))
-    places = ((code, byte, code * bits - byte * 8) for code, byte in pairs)
-    return [place for place in places if -bits < place[2] < 8]
-
-
-def _shifted(values: Tensor, left: int) -> Tensor:
-    return values << left if left >= 0 else values >> -left
-
-
-def _to_stream(codes: Tensor, bits: int) -> Tensor:
-    if bits == 8:
-        return codes
-    columns = codes.shape[-1]
-    eights = pad(codes, (0, -columns % 8)).unflatten(-1, (-1, 8))
-    stream = codes.new_zeros(*eights.shape[:-1], bits)
-    for code, byte, start in _overlaps(bits):
-        stream[..., byte] |= _shifted(eights[..., code], start)
-    return stream.flatten(-2)[..., : _stream_bytes(columns, bits)]
-
-
-def _from_stream(stream: Tensor, bits: int, columns: int) -> Tensor:
-    if bits == 8:
-        return stream
-    runs = pad(stream, (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
-    eights = stream.new_zeros(*runs.shape[:-1], 8)
-    for code, byte, start in _overlaps(bits):
-        eights[..., code] |= _shifted(runs[..., byte], -start)
-    return eights.flatten(-2)[..., :columns] & (1 << bits) - 1

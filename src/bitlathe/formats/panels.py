@@ -5,13 +5,14 @@ with zeros. A block is a run of 64-byte *lines*. A line gives each of the 16 row
 with four consecutive columns (a *quad*) in its bytes. That is the operand of the byte dot products
 of x86 and Arm, and since a lane is an output, no kernel ever sums across a vector.
 
-Codes under 8 bits are split into *planes* of 4, 2 and 1 bits. A byte of a plane holds that plane
-of several quads, lowest bits first, so a block has exactly as many lines as a code has bits.
+Codes are split into *planes* of 8, 4, 2 and 1 bits, lowest first. A byte of a plane holds that
+plane of several quads, lowest bits first, so a block has exactly as many lines as a code has bits.
 
     codes    [panel][block][line][16 rows][4 columns]    uint8
     scaling  [panel][group][part][16 rows]               the format's scale_dtype
+    extras   as the format lists them for the padded matrix, each in whole lines
 
-The matrices of a stack (experts, convolution groups) follow one another, each with both sections.
+The matrices of a stack (experts, convolution groups) follow one another, each with every section.
 """
 
 import math
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bitlathe.formats.weights import Coded, WeightFormat
+from bitlathe.formats.weights import Coded, Extra, WeightFormat
 
 PANEL = 16
 BLOCK = 32
@@ -52,6 +53,11 @@ class Plane:
 def planes(bits: int) -> tuple[Plane, ...]:
     widths = [8] * (bits // 8) + [width for width in (4, 2, 1) if bits & width]
     return tuple(Plane(sum(widths[:index]), width) for index, width in enumerate(widths))
+
+
+def extra_bytes(extra: Extra) -> int:
+    """Generated code calls this too, with its own values in the shape."""
+    return (math.prod(extra.shape) * extra.dtype.itemsize + (LINE - 1)) & -LINE
 
 
 @dataclass(frozen=True)
@@ -90,9 +96,17 @@ class Panels:
         return self.panels * self.blocks * self.format.number.bits * LINE
 
     @cached_property
-    def matrix_bytes(self) -> int:
+    def extras_start(self) -> int:
         floats = self.panels * self.groups * self.format.parts * PANEL
         return self.code_bytes + floats * self.format.scale_dtype.itemsize
+
+    @cached_property
+    def extras(self) -> dict[str, Extra]:
+        return self.format.extras(self.panels * PANEL, self.blocks * BLOCK)
+
+    @cached_property
+    def matrix_bytes(self) -> int:
+        return self.extras_start + sum(map(extra_bytes, self.extras.values()))
 
     @cached_property
     def nbytes(self) -> int:
@@ -108,32 +122,56 @@ class Panels:
         for plane in planes(self.format.number.bits):
             for quad in range(QUADS):
                 line, shift = plane.place(quad)
-                lines[..., line, :] |= (quads[..., quad, :] >> plane.low & plane.mask) << shift
+                bits = (quads[..., quad, :] >> plane.low & plane.mask) << shift
+                lines[..., line, :] |= bits.to(torch.uint8)
 
         spare_groups = self.groups - coded.scaling.shape[-2]
         padded = pad(coded.scaling, (0, 0, 0, spare_groups, 0, spare_rows))
         scaling.copy_(padded.reshape(scaling.shape))
+        for name, extra in self.extras_in(buffer).items():
+            extra.copy_(coded.extras[name])
         return buffer
 
     def unpack(self, buffer: Tensor) -> Coded:
-        lines, scaling = self._sections(buffer)
-        quads = buffer.new_zeros(self.matrices, self.panels, PANEL, self.blocks, QUADS, QUAD)
-        for plane in planes(self.format.number.bits):
-            for quad in range(QUADS):
-                line, shift = plane.place(quad)
-                quads[..., quad, :] |= (lines[..., line, :] >> shift & plane.mask) << plane.low
-
+        codes, scaling = self._unpack_rows(*self._sections(buffer))
         padded = (*self.shape[:-2], self.panels * PANEL)
-        codes = quads.view(*padded, self.blocks * BLOCK)[..., : self.rows, : self.columns]
-        scaling = scaling.reshape(*padded, self.groups, self.format.parts)
-        groups = self.format.groups(self.columns)
-        return Coded(self.format, codes, scaling[..., : self.rows, :groups, :])
+        codes, scaling = (part.unflatten(0, padded) for part in (codes, scaling))
+        codes, scaling = codes[..., : self.rows, :], scaling[..., : self.rows, :, :]
+        return Coded(self.format, codes, scaling, self.extras_in(buffer))
 
     def unpack_panels(self, buffer: Tensor, panels: Tensor) -> Coded:
         """The rows of these panels of one matrix, with those that pad the last."""
-        sections = buffer[: self.code_bytes], buffer[self.code_bytes :]
-        picked = [section.view(self.panels, -1)[panels].flatten() for section in sections]
-        return Panels(self.format, (len(panels) * PANEL, self.columns)).unpack(torch.cat(picked))
+        codes, scaling = self._unpack_rows(*(part[:, panels] for part in self._sections(buffer)))
+        extras = self.extras_in(buffer)
+        if self.format.rank:
+            up = pad(extras["up"], (0, -self.rows % PANEL)).unflatten(-1, (-1, PANEL))
+            extras["up"] = up[..., panels, :].flatten(-2)
+        return Coded(self.format, codes, scaling, extras)
+
+    def extras_in(self, buffer: Tensor) -> dict[str, Tensor]:
+        """Views of the extras, without their padding."""
+        if not self.extras:
+            return {}
+        rest = buffer.view(*self.shape[:-2], self.matrix_bytes)[..., self.extras_start :]
+        sections = rest.split([extra_bytes(extra) for extra in self.extras.values()], dim=-1)
+        unpadded = self.format.extras(self.rows, self.columns)
+        views = {}
+        for section, (name, (shape, dtype)) in zip(sections, self.extras.items(), strict=True):
+            padded = section.view(dtype)[..., : math.prod(shape)].unflatten(-1, shape)
+            views[name] = padded[..., : unpadded[name].shape[-1]]
+        return views
+
+    def _unpack_rows(self, lines: Tensor, scaling: Tensor) -> tuple[Tensor, Tensor]:
+        """From parts of the two sections to codes and scaling, with one axis for all rows."""
+        number = self.format.number
+        quads = lines.new_zeros(*lines.shape[:4], QUADS, QUAD, dtype=number.code_dtype)
+        for plane in planes(number.bits):
+            for quad in range(QUADS):
+                line, shift = plane.place(quad)
+                bits = lines[..., line, :] >> shift & plane.mask
+                quads[..., quad, :] |= bits.to(number.code_dtype) << plane.low
+        codes = quads.view(-1, self.blocks * BLOCK)[:, : self.columns]
+        return codes, scaling.flatten(0, 2)[:, : self.format.groups(self.columns)]
 
     def _sections(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the codes and the scaling, each indexed `[matrix, panel, row, ...]`."""
@@ -141,6 +179,6 @@ class Panels:
         matrices = buffer.view(self.matrices, self.matrix_bytes)
         lines = matrices[:, : self.code_bytes]
         lines = lines.view(*outer, self.blocks, format.number.bits, PANEL, QUAD)
-        scaling = matrices[:, self.code_bytes :].view(format.scale_dtype)
+        scaling = matrices[:, self.code_bytes : self.extras_start].view(format.scale_dtype)
         scaling = scaling.view(*outer, self.groups, format.parts, PANEL)
         return lines.movedim(4, 2), scaling.movedim(4, 2)

@@ -2,12 +2,26 @@
 
 from dataclasses import dataclass
 
+from bitlathe.formats.catalog import FLOAT8_E4M3, FLOAT16
+from bitlathe.formats.numbers import Float
+
 
 @dataclass(frozen=True)
 class Route:
     name: str
-    limit: int | None  # activations become integers within +-limit; None leaves them as they are
+    limit: int | None  # activations become integers within +-limit; None keeps them in float
     group: int | None = None  # inputs that share a scale; None for the whole row
+    floats: Float | None = None  # activations become these floats
+
+    @property
+    def largest(self) -> float | None:
+        """What the peak of the activations is scaled to. None leaves them untouched."""
+        return self.limit if self.floats is None else self.floats.high
+
+    @property
+    def has_row_scale(self) -> bool:
+        """Only such a scale can be fixed by calibration."""
+        return self.largest is not None and self.group is None
 
 
 ROUTES = {
@@ -16,9 +30,11 @@ ROUTES = {
         Route("int8", limit=127),
         Route("int8_grouped", limit=127, group=32),
         Route("int16", limit=32767),
+        Route("fp8", limit=None, floats=FLOAT8_E4M3),
+        Route("fp16", limit=None, floats=FLOAT16),
         Route("dequantize", limit=None),
     )
 }
 
-# Activations are scaled as if their peak were at least this, so that limit / peak stays finite.
+# Activations are scaled as if their peak were at least this, so that largest / peak stays finite.
 SMALLEST_PEAK = 2.0**-110

@@ -5,13 +5,16 @@ from typing import Literal
 
 import torch
 
+from bitlathe.formats.catalog import number_named
 from bitlathe.formats.names import look_up
-from bitlathe.formats.numbers import number_named
+from bitlathe.formats.numbers import Integer
+from bitlathe.formats.rotation import Rotation
 from bitlathe.formats.routes import ROUTES
 from bitlathe.formats.weights import WeightFormat
 
 NARROW_GROUP = 32
 LARGEST_GROUP = 1 << 24
+LARGEST_RANK = 1024
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,21 @@ class Scheme:
     """How weights are stored, and how activations meet them.
 
     Args:
-        weights: The number format of the codes, such as `"int8"` or `"int4"`.
-        matmul: The route: `"int8"`, `"int8_grouped"`, `"int16"`, `"dequantize"`, or `"auto"` for
-            the fastest one on this processor that is safe against activation outliers.
+        weights: The number format of the codes, such as `"int8"`, `"int4"`, `"nf4"` or `"fp8"`.
+            An alias is replaced by the full name.
+        matmul: The route: `"int8"`, `"int8_grouped"`, `"int16"`, `"fp8"`, `"fp16"`,
+            `"dequantize"`, or `"auto"` for the fastest one on this processor that is safe against
+            activation outliers.
         group_size: How many weights of a row share a scale: a number, `"row"` or `"tensor"`.
             `"auto"` is 32 under 8 bits and `"row"` otherwise.
-        offset: Whether a float is added after scaling. `"auto"` adds one under 8 bits.
+        offset: Whether a float is added after scaling. `"auto"` adds one to integers under 8 bits.
             Unsigned formats always have one.
+        svd_rank: Keep this many of the weight's strongest directions in bfloat16, and quantize
+            only the rest. A smaller matrix keeps as many as it has.
+        hadamard: Rotate runs of up to 256 inputs, which spreads outliers among weights and
+            activations. The width must be a multiple of 4; any other is left unrotated.
+        codebook: Learn the levels of each matrix, for integers of up to 8 bits.
+        static: Fix the activations' scale from the calibration batches. Larger inputs saturate.
     """
 
     weights: str = "int8"
@@ -33,10 +44,18 @@ class Scheme:
     matmul: str = "auto"
     group_size: int | Literal["auto", "row", "tensor"] = "auto"
     offset: bool | Literal["auto"] = "auto"
+    svd_rank: int = 0
+    hadamard: bool = False
+    codebook: bool = False
+    static: bool = False
 
     def __post_init__(self) -> None:
-        number = number_named(self.weights)
+        object.__setattr__(self, "weights", number_named(self.weights).name)
         look_up("matmul route", self.matmul, {"auto": None, **ROUTES})
+        self._check_types()
+        self._check_combination()
+
+    def _check_types(self) -> None:
         sized = type(self.group_size) is int and 0 < self.group_size <= LARGEST_GROUP
         if not sized and self.group_size not in ("auto", "row", "tensor"):
             raise ValueError(
@@ -45,8 +64,29 @@ class Scheme:
             )
         if not isinstance(self.offset, bool) and self.offset != "auto":
             raise ValueError(f"offset must be True, False or 'auto', not {self.offset!r}")
-        if self.offset is False and not number.signed:
+        if type(self.svd_rank) is not int or not 0 <= self.svd_rank <= LARGEST_RANK:
+            raise ValueError(
+                f"svd_rank must be a whole number from 0 to {LARGEST_RANK}, not {self.svd_rank!r}"
+            )
+        for name in ("hadamard", "codebook", "static"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+
+    def _check_combination(self) -> None:
+        number = number_named(self.weights)
+        if self.offset is False and number.low >= 0:
             raise ValueError(f"{self.weights} needs an offset to hold negative weights")
+        if self.codebook and not (isinstance(number, Integer) and number.bits <= 8):
+            raise ValueError(
+                f"a codebook is indexed by integers of up to 8 bits, which {self.weights} is not; "
+                f"try uint{min(number.bits, 8)}"
+            )
+        if self.static and self.matmul != "auto" and not ROUTES[self.matmul].has_row_scale:
+            routes = ", ".join(name for name, route in ROUTES.items() if route.has_row_scale)
+            raise ValueError(
+                f"static fixes one scale for the activations, which the route {self.matmul} "
+                f"does not have; choose from auto, {routes}"
+            )
 
 
 def as_scheme(scheme: Scheme | str) -> Scheme:
@@ -57,14 +97,22 @@ def as_scheme(scheme: Scheme | str) -> Scheme:
     raise TypeError(f"a scheme is a name such as 'int8' or a bitlathe.Scheme, not {scheme!r}")
 
 
-def weight_format(scheme: Scheme) -> WeightFormat:
-    """Settle the scheme's automatic choices."""
+def weight_format(scheme: Scheme, shape: tuple[int, ...] | None = None) -> WeightFormat:
+    """Settle the scheme's automatic choices. Rotation and rank depend on the weight's shape."""
     number = number_named(scheme.weights)
     narrow = number.bits < 8
     named_groups = {"auto": NARROW_GROUP if narrow else None, "row": None, "tensor": None}
     size = scheme.group_size
     group = size if isinstance(size, int) else named_groups[size]
-    offset = narrow or not number.signed if scheme.offset == "auto" else scheme.offset
-    # bfloat16 has float32's range, and codes are chosen after the scale is rounded to it.
-    scale_dtype = torch.bfloat16 if narrow and group is not None else torch.float32
-    return WeightFormat(number, group, offset, scale_dtype)
+    usual_offset = number.low >= 0 or (narrow and isinstance(number, Integer))
+    return WeightFormat(
+        number,
+        group,
+        offset=usual_offset if scheme.offset == "auto" else scheme.offset,
+        # bfloat16 has float32's range, and codes are chosen after the scale is rounded to it.
+        scale_dtype=torch.bfloat16 if narrow and group is not None else torch.float32,
+        codebook="matrix" if scheme.codebook else None,
+        rotation=Rotation.fitting(shape[-1]) if scheme.hadamard and shape else None,
+        rank=min([scheme.svd_rank, *(shape or ())[-2:]]),
+        static=scheme.static,
+    )

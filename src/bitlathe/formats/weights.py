@@ -1,50 +1,120 @@
 """What a quantized weight's numbers mean, apart from how they lie in memory."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bitlathe.formats.codebook import LARGEST_LEVEL, RAMPS, ramp_levels
+from bitlathe.formats.image import Image, image_of
 from bitlathe.formats.names import dtype_name
-from bitlathe.formats.numbers import Integer
+from bitlathe.formats.numbers import Integer, Number
+from bitlathe.formats.rotation import Rotation
+from bitlathe.formats.routes import Route
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 SCALE_DTYPES = (torch.float32, torch.bfloat16)
 
 
+class Extra(NamedTuple):
+    """An array that some formats keep for each matrix, besides codes and scaling."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class WeightFormat:
-    """A weight is `(code - zero_code) * scale + offset`, with a scale for each group of a row."""
+    """A weight is `level * scale + offset`, with a scale for each group of a row.
 
-    number: Integer
+    To that matrix any low-rank term `up.T @ down` is added, and then any rotation is applied.
+    """
+
+    number: Number
     group: int | None  # columns that share a scale; None for the whole row
     offset: bool
     scale_dtype: torch.dtype  # of the offsets too
+    # Learned levels in place of the number's own. A group that has its own has no scale or offset.
+    codebook: Literal["matrix", "group"] | None = None
+    rotation: Rotation | None = None
+    rank: int = 0
+    factor_dtype: torch.dtype = torch.bfloat16  # of `up` and `down`
+    static: bool = False  # whether calibration has fixed the range of the (rotated) inputs
+
+    @cached_property
+    def grid(self) -> Number:
+        """What the codes stand for. An offset already places integers, so they count up from it."""
+        if self.offset and isinstance(self.number, Integer):
+            return Integer.of(self.number.bits, signed=False)
+        return self.number
+
+    @cached_property
+    def image(self) -> Image | None:
+        if self.codebook is None:
+            return image_of(self.grid)
+        return Image(1.0, -LARGEST_LEVEL, LARGEST_LEVEL) if self.codebook == "matrix" else None
+
+    def image_for(self, route: Route) -> Image | None:
+        """The integers that this route multiplies by; None if it takes the levels as they are."""
+        image = self.image
+        return image if image and route.limit and image.suits(route.limit) else None
+
+    @property
+    def has_integer_codes(self) -> bool:
+        """Whether a level is just `code - zero_code`."""
+        return isinstance(self.number, Integer) and self.codebook is None
+
+    @property
+    def is_refined(self) -> bool:
+        return self.rotation is not None or self.rank > 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Integers of at most 8 bits, and nothing but their scaling."""
+        return self.has_integer_codes and self.number.bits <= 8 and not self.is_refined
 
     @property
     def zero_code(self) -> int:
-        """An offset already places the grid, so codes then count up from it."""
-        return 0 if self.offset else self.number.zero_code
-
-    @property
-    def largest_magnitude(self) -> int:
-        return max(self.zero_code, self.number.top_code - self.zero_code)
+        """What lifts the image's integers to start at zero."""
+        return -self.image.low if self.image else 0
 
     @property
     def parts(self) -> int:
         """Floats stored for each group."""
-        return 2 if self.offset else 1
+        return 1 << self.number.bits if self.codebook == "group" else 1 + self.offset
 
     def groups(self, columns: int) -> int:
         return 1 if self.group is None else -(-columns // self.group)
 
+    def extras(self, rows: int, columns: int) -> dict[str, Extra]:
+        """Those that a matrix of this size has, in the order in which they are stored."""
+        extras = {}
+        if self.codebook == "matrix":
+            extras["ramps"] = Extra((2, RAMPS), torch.int16)
+        if self.static:
+            extras["input_range"] = Extra((2,), torch.float32)
+        if self.rank:
+            extras["down"] = Extra((self.rank, columns), self.factor_dtype)
+            extras["up"] = Extra((self.rank, rows), self.factor_dtype)
+        return extras
+
     def __str__(self) -> str:
         span = "per row" if self.group is None else f"in groups of {self.group}"
         wide = self.group is not None and self.scale_dtype == torch.float32
+        refinements = {
+            "codebook" if self.codebook == "matrix" else "a codebook each": self.codebook,
+            f"Hadamard {self.rotation and self.rotation.run}": self.rotation,
+            f"rank {self.rank}": self.rank,
+            "static": self.static,
+        }
         return (
             f"{self.number.name} {span}"
             + (" with offsets" if self.offset else "")
             + (f" ({dtype_name(self.scale_dtype)} scales)" if wide else "")
+            + "".join(f", {words}" for words, present in refinements.items() if present)
         )
 
 
@@ -53,15 +123,31 @@ class Coded:
     """Matrices of codes with their scales, unpacked: what `fit` makes and layouts pack."""
 
     format: WeightFormat
-    codes: Tensor  # uint8 [..., rows, columns]
+    codes: Tensor  # the number's code_dtype [..., rows, columns]
     scaling: Tensor  # scale_dtype [..., rows, groups, parts]: the scale, then any offset
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # each [..., *its shape]
 
     def values(self) -> Tensor:
         """The weights in float32."""
-        columns = self.codes.shape[-1]
-        scaling = self.scaling.float()
-        if self.format.group is not None:
-            group_of = torch.arange(columns, device=scaling.device) // self.format.group
+        values = self.scaled_levels()
+        if self.format.rank:
+            values += (self.extras["up"].double().mT @ self.extras["down"].double()).float()
+        return values if self.format.rotation is None else self.format.rotation.apply(values)
+
+    def scaled_levels(self, route: Route | None = None) -> Tensor:
+        """What the codes and scaling alone stand for, or what a route takes them for."""
+        format, codes, scaling = self.format, self.codes, self.scaling.float()
+        group_of = torch.arange(codes.shape[-1], device=codes.device) // (format.group or 2**31)
+        if format.codebook == "group":
+            return scaling.flatten(-2).gather(-1, group_of * format.parts + codes)
+        if format.codebook == "matrix":
+            table = ramp_levels(self.extras["ramps"], format.number.bits)
+            levels = table.gather(-1, codes.flatten(-2).long()).view(codes.shape)
+        else:
+            levels = format.grid.decode(codes)
+        if route and (image := format.image_for(route)) and not image.exact:
+            levels = levels.div_(image.unit).round_().mul_(image.unit)
+        if format.group is not None:
             scaling = scaling[..., group_of, :]
-        values = (self.codes.float() - self.format.zero_code) * scaling[..., 0]
-        return values + scaling[..., 1] if self.format.offset else values
+        values = levels * scaling[..., 0]
+        return values + scaling[..., 1] if format.offset else values

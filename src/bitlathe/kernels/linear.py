@@ -63,6 +63,7 @@ def settle_route(name: str, weights: WeightFormat, device: str) -> Route:
     if device == "cpu":
         for product in products_of(best_target() or host.best_target()):
             route = _SAFE_ROUTES[product.activation.bits]
-            if product.objection(weights, route) is None:
+            fixable = route.has_row_scale or not weights.static
+            if fixable and product.objection(weights, route) is None:
                 return route
-    return ROUTES["dequantize"]
+    return ROUTES["int16" if weights.static else "dequantize"]

@@ -1,5 +1,6 @@
 """A quantized weight: its description and one packed buffer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bitlathe.dispatch import record
-from bitlathe.fit.nearest import fit_nearest
+from bitlathe.fit.inputs import Inputs
+from bitlathe.fit.weights import fit_weight
 from bitlathe.formats.canonical import Header, deserialize, serialize
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
@@ -36,13 +38,22 @@ class QWeight:
 
     @classmethod
     def from_float(cls, weight: Tensor, scheme: Scheme | str = "int8") -> "QWeight":
-        scheme = as_scheme(scheme)
+        """Fit scales and offsets by least squares, and give each weight its nearest code."""
+        return cls._fit(weight, as_scheme(scheme))
+
+    @classmethod
+    def _fit(
+        cls, weight: Tensor, scheme: Scheme, inputs: Sequence[Inputs] | None = None
+    ) -> "QWeight":
+        """With `inputs`, one for each matrix, minimize the error of the outputs instead."""
         if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
             found = dtype_name(weight.dtype) if isinstance(weight, Tensor) else type(weight)
             raise TypeError(f"a weight to quantize must be a float tensor, not {found}")
-        header = Header(tuple(weight.shape), weight.dtype, scheme, weight_format(scheme))
-        one_scale = scheme.group_size == "tensor"
-        return cls._from_coded(header, fit_nearest(weight, header.format, one_scale=one_scale))
+        shape = tuple(weight.shape)
+        format = weight_format(scheme, shape if weight.numel() else None)
+        header = Header(shape, weight.dtype, scheme, format)
+        coded = fit_weight(weight, format, inputs, one_scale=scheme.group_size == "tensor")
+        return cls._from_coded(header, coded)
 
     @property
     def shape(self) -> torch.Size:
@@ -64,6 +75,14 @@ class QWeight:
     @property
     def nbytes(self) -> int:
         return self._layout.nbytes
+
+    @property
+    def _input_range(self) -> tuple[float, float] | None:
+        """The least and greatest input that calibration saw, if the scheme is static."""
+        if not self._header.format.static:
+            return None
+        low, high = self._layout.extras_in(self._buffer)["input_range"].aminmax()
+        return float(low), float(high)
 
     def to(self, device: torch.device | str) -> "QWeight":
         return QWeight(self._header, self._buffer.to(device))

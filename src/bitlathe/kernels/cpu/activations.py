@@ -1,7 +1,8 @@
 """Rounding activations for a route.
 
 An encoded row is its codes, padded with zeros to whole blocks, then a *note* for each segment: the
-scale, and the sum of the codes, which offsets and zero codes are multiplied by.
+scale, and the sum of the codes, which offsets and zero codes are multiplied by. For
+weights with a rotation or a low-rank term there follow the row's projection and its rotated floats.
 """
 
 from collections.abc import Callable
@@ -9,13 +10,16 @@ from dataclasses import dataclass
 from operator import add
 from typing import TypeVar
 
+from bitlathe.formats.numbers import Float
 from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import SMALLEST_PEAK
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.scratch import ALIGNMENT
 from bitlathe.jit.types import F32, I32
 from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.refinements import project, rotate, rotated_span
 
 NOTE_FLOATS = 2
 Size = TypeVar("Size", int, Value)
@@ -26,6 +30,8 @@ def row_stride(arithmetic: Arithmetic, padded_columns: Size) -> Size:
     """Bytes for an encoded row: an odd number of cache lines, so rows fall in different sets."""
     notes = (padded_columns // arithmetic.segment + 1) * NOTE_FLOATS * F32.size
     size = padded_columns * arithmetic.product.activation.size + notes
+    if arithmetic.weights.is_refined:
+        size += (padded_columns + arithmetic.weights.rank) * F32.size
     return ((size + (ALIGNMENT - 1)) & -ALIGNMENT) | ALIGNMENT
 
 
@@ -47,30 +53,63 @@ class EncodedRows:
         segment = column >> self.arithmetic.segment.bit_length() - 1
         return self.codes(self.padded_columns).view(F32) + segment * NOTE_FLOATS
 
+    def projection(self) -> Pointer:
+        return self.note(self.padded_columns) + NOTE_FLOATS
+
 
 def read_blocks(row: Pointer, columns: Value) -> BlockReader:
     """Read a contiguous row of any float type, with zeros past its end."""
     return lambda column: (row + column).load(BLOCK, count=columns - column).to(F32)
 
 
-def encode_row(v: Builder, read: BlockReader, row: EncodedRows) -> None:
+def encode_row(
+    v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix | None = None
+) -> None:
+    """`weights` is the matrix that the row will meet. Refined and static formats need it."""
     arithmetic, columns = row.arithmetic, row.padded_columns
-    limit, group = arithmetic.route.limit, arithmetic.route.group
-    if limit is None:
+    largest, group = arithmetic.route.largest, arithmetic.route.group
+    if arithmetic.weights.is_refined:
+        assert weights is not None
+        read = _refine(v, read, row, weights)
+    if largest is None:
         with v.loop(0, columns, BLOCK) as column:
             row.codes(column).store(read(column))
     elif group is None:
         peaks = v.variable(v.constant(0, I32, BLOCK))
         with v.loop(0, columns, BLOCK) as column:
             peaks.value = v.maximum(peaks.value, _magnitudes(read(column)))
-        scales = _scales(v, peaks.value, limit)
+        peak = _peak(v, peaks.value)
+        if arithmetic.weights.static:
+            assert weights is not None
+            fixed = _peak(v, _magnitudes(weights.extra("input_range").load(2)))
+            peak, read = fixed + (peak - peak), _saturating(v, read, fixed)
+        scales = _scales(peak, largest)
         with v.loop(0, columns, arithmetic.span) as first:
             _encode_span(v, read, row, first, *scales)
     else:
         assert group == arithmetic.span == BLOCK
         with v.loop(0, columns, BLOCK) as first:
             block = read(first)
-            _encode_span(v, lambda _: block, row, first, *_scales(v, _magnitudes(block), limit))
+            scales = _scales(_peak(v, _magnitudes(block)), largest)
+            _encode_span(v, lambda _: block, row, first, *scales)
+
+
+def _refine(v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix) -> BlockReader:
+    """Rotate the row and project it. Returns a reader of the rotated row."""
+    format = weights.format
+    floats = row.projection() + format.rank
+    with v.loop(0, row.padded_columns, BLOCK) as column:
+        (floats + column).store(read(column))
+    if format.rotation:
+        with v.loop(0, row.padded_columns, rotated_span(format.rotation)) as column:
+            rotate(v, format.rotation, floats + column)
+    if format.rank:
+        project(v, weights, floats, row.projection())
+    return lambda column: (floats + column).load(BLOCK)
+
+
+def _saturating(v: Builder, read: BlockReader, peak: Value) -> BlockReader:
+    return lambda column: v.minimum(v.maximum(read(column), -peak), peak)
 
 
 def _magnitudes(values: Value) -> Value:
@@ -78,10 +117,20 @@ def _magnitudes(values: Value) -> Value:
     return abs(values).view(I32)
 
 
-def _scales(v: Builder, magnitudes: Value, limit: int) -> tuple[Value, Value]:
-    """The factors from values to codes and back. The latter is NaN unless all are finite."""
-    peak = v.maximum(SMALLEST_PEAK, v.reduce(magnitudes, v.maximum).view(F32))
-    return limit / peak, peak / limit + (peak - peak)
+def _peak(v: Builder, magnitudes: Value) -> Value:
+    return v.maximum(SMALLEST_PEAK, v.reduce(magnitudes, v.maximum).view(F32))
+
+
+def _scales(peak: Value, largest: float) -> tuple[Value, Value]:
+    """The factors from values to codes and back. The latter is NaN unless the peak is finite."""
+    return largest / peak, peak / largest + (peak - peak)
+
+
+def _nearest_float(v: Builder, values: Value, number: Float) -> Value:
+    """As `Float.round`, for values within its range."""
+    binade = v.maximum((values.view(I32) & 0x7F800000).view(F32), number.smallest_normal)
+    rounder = binade * (1.5 * (1 << 23 - number.fraction))
+    return values + rounder - rounder
 
 
 def _encode_span(
@@ -90,8 +139,12 @@ def _encode_span(
     arithmetic = row.arithmetic
     sums = v.variable(v.constant(0, I32, BLOCK))
     with v.loop(first, v.minimum(first + arithmetic.span, row.padded_columns), BLOCK) as column:
-        codes = v.nearest_integer(read(column) * inverse)
-        sums.value += codes
+        scaled = read(column) * inverse
+        if arithmetic.route.floats is None:
+            codes = v.nearest_integer(scaled)
+            sums.value += codes
+        else:
+            codes = _nearest_float(v, scaled, arithmetic.route.floats)
         stored = codes.to(arithmetic.product.activation)
         row.codes(column).store(stored if arithmetic.is_integer else stored * scale)
     if arithmetic.is_integer:

@@ -1,15 +1,19 @@
-"""Decoding packed weights in registers. `formats/panels.py` describes what is read."""
+"""Reading packed weights into registers. `formats/panels.py` describes what is read."""
 
 import math
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, partial, reduce
 from operator import or_
+from typing import Any
 
-from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD, planes
+from bitlathe.formats.codebook import RAMPS
+from bitlathe.formats.image import Image
+from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD, QUADS, extra_bytes, planes
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32, I16, I32, TYPE_OF, U8, U32
+from bitlathe.jit.types import F32, TYPE_OF, U8, U32
 from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.kernels.cpu.levels import Quad
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,11 @@ class Scaling:
 
     scale: Value
     offset: Value | None
+
+    def apply(self, levels: Value) -> Value:
+        if self.offset is None:
+            return levels * self.scale
+        return levels.builder.multiply_add(levels, self.scale, self.offset)
 
 
 @dataclass(frozen=True)
@@ -28,28 +37,57 @@ class Strip:
     lanes: int
     lines: Pointer
     floats: Pointer
+    ramps: Value | None
 
     def block(self, column: Value) -> Pointer:
         """The first line of the block that starts at `column`."""
         return self.lines + column * (self.format.number.bits * LINE // BLOCK)
 
-    def codes(self, column: Value, quad: int) -> Value:
-        """Four U8 codes for each row, from that quad of the block that starts at `column`."""
-        block, parts = self.block(column), []
-        for plane in planes(self.format.number.bits):
-            line, shift = plane.place(quad)
-            # Whole lanes shift, since x86 has no byte shift; the mask drops the neighbour's bits.
-            bits = (block + line * LINE).view(U32).load(self.lanes)
-            moved = bits >> shift - plane.low if shift >= plane.low else bits << plane.low - shift
-            parts.append(moved & (plane.mask << plane.low) * 0x01010101)
-        return reduce(or_, parts).view(U8)
+    def quad(self, column: Value, index: int) -> Quad:
+        """For each row, that quad of the block that starts at `column`."""
+        return self._quad([self._bytes(column, index, byte) for byte in self._code_bytes])
+
+    def quads(self, column: Value) -> Quad:
+        """For a strip of one row, all of the block: a quad in each lane."""
+        join, indices = column.builder.join, range(QUADS)
+        return self._quad(
+            [join([self._bytes(column, i, byte) for i in indices]) for byte in self._code_bytes]
+        )
 
     def scaling(self, column: Value) -> Scaling:
-        format = self.format
-        group = 0 if format.group is None else column.to(U32) // format.group
-        floats = self.floats + group * (format.parts * PANEL)
-        offset = (floats + PANEL).load(self.lanes).to(F32) if format.offset else None
+        floats = self._group(column)
+        offset = (floats + PANEL).load(self.lanes).to(F32) if self.format.offset else None
         return Scaling(floats.load(self.lanes).to(F32), offset)
+
+    def own_levels(self, column: Value, codes: Value) -> Value:
+        """The weights for a column's I32 codes, where each group has its own codebook."""
+        levels, places = self._group(column), codes * PANEL
+        found = [(levels + lane + places[lane]).load() for lane in range(self.lanes)]
+        return column.builder.join(found).to(F32)
+
+    @property
+    def _code_bytes(self) -> range:
+        return range(-(-self.format.number.bits // 8))
+
+    def _quad(self, parts: list[Value]) -> Quad:
+        low, *high = (part.view(U8) for part in parts)
+        return Quad(self.format, low, high[0] if high else None, self.ramps)
+
+    def _bytes(self, column: Value, quad: int, byte: int) -> Value:
+        """That byte of a quad's four codes, in a U32 for each row."""
+        block, parts = self.block(column), []
+        for plane in planes(self.format.number.bits):
+            if plane.low // 8 == byte:
+                (line, shift), low = plane.place(quad), plane.low % 8
+                # Whole lanes shift, since x86 has no byte shift; the mask drops the neighbours.
+                bits = (block + line * LINE).view(U32).load(self.lanes)
+                moved = bits >> shift - low if shift >= low else bits << low - shift
+                parts.append(moved & (plane.mask << low) * 0x01010101)
+        return reduce(or_, parts)
+
+    def _group(self, column: Value) -> Pointer:
+        group = 0 if self.format.group is None else column.to(U32) // self.format.group
+        return self.floats + group * (self.format.parts * PANEL)
 
 
 @dataclass(frozen=True)
@@ -73,17 +111,18 @@ class PackedMatrix:
     def panel_bytes(self) -> Value:
         return self.padded_columns * (self.format.number.bits * LINE // BLOCK)
 
+    def extra(self, name: str) -> Pointer:
+        """The start of one of the format's extras, whose rows and columns are padded."""
+        sides: Any = self.panels * PANEL, self.padded_columns
+        extras, start = self.format.extras(*sides), self._scaling(self.panels).view(U8)
+        for earlier in list(extras)[: list(extras).index(name)]:
+            start += extra_bytes(extras[earlier])
+        return start.view(TYPE_OF[extras[name].dtype])
+
     def strip(self, panel: Value, first_row: Index, lanes: int) -> Strip:
-        format = self.format
-        size = format.group
-        groups = 1 if size is None else (self.padded_columns + (size - 1)) // size
-        floats = (self.start + self.panels * self.panel_bytes).view(TYPE_OF[format.scale_dtype])
-        return Strip(
-            format,
-            lanes,
-            self.start + panel * self.panel_bytes + first_row * QUAD,
-            floats + panel * groups * (format.parts * PANEL) + first_row,
-        )
+        lines = self.start + panel * self.panel_bytes + first_row * QUAD
+        ramps = self.extra("ramps").load(2 * RAMPS) if self.format.codebook == "matrix" else None
+        return Strip(self.format, lanes, lines, self._scaling(panel) + first_row, ramps)
 
     def strips(self, v: Builder, first_panel: Value, rows: int) -> list[Strip]:
         """A register's worth each. Past the last panel they repeat it, so loads stay in bounds."""
@@ -93,31 +132,42 @@ class PackedMatrix:
             for row in range(0, rows, lanes)
         ]
 
+    def _scaling(self, panel: Value) -> Pointer:
+        format, size = self.format, self.format.group
+        groups = 1 if size is None else (self.padded_columns + (size - 1)) // size
+        floats = (self.start + self.panels * self.panel_bytes).view(TYPE_OF[format.scale_dtype])
+        return floats + panel * groups * (format.parts * PANEL)
+
+
+class Block:
+    """A strip's weights in the block that starts at `column`. Each part is decoded only once.
+
+    With an `image`, levels are its integers, and its unit is folded into the scales.
+    """
+
+    def __init__(self, strip: Strip, column: Value, image: Image | None) -> None:
+        self.format, self._strip, self._column, self._image = strip.format, strip, column, image
+        self._quads = cache(partial(strip.quad, column))
+        self._scalings = cache(lambda within: scaling_in(image, strip, column + within))
+
+    def quad(self, within: int) -> Quad:
+        return self._quads(within // QUAD)
+
+    def weights(self, within: int) -> Value:
+        """Those of one column, scaled, in F32."""
+        quad, step = self.quad(within), within % QUAD
+        if self.format.codebook == "group":
+            return self._strip.own_levels(self._column + within, quad.codes(step))
+        levels = quad.floats(step) if self._image is None else quad.integers(step).to(F32)
+        return self._scalings(within - within % uniform_columns(self.format)).apply(levels)
+
+
+def scaling_in(image: Image | None, strip: Strip, column: Value) -> Scaling:
+    """The scaling for the integers of an image, or without one for the levels themselves."""
+    scaling = strip.scaling(column)
+    return scaling if image is None else Scaling(scaling.scale * image.unit, scaling.offset)
+
 
 def uniform_columns(format: WeightFormat) -> int:
     """Aligned runs of this many columns lie within one block and one group."""
     return math.gcd(BLOCK, format.group or 0)
-
-
-def as_words(codes: Value, pair: int, format: WeightFormat) -> Value:
-    """The first or second two codes of each quad as I16, less the zero code."""
-    zeros = codes.builder.constant(0, U8, codes.lanes)
-    picks = (
-        lane
-        for first in range(2 * pair, codes.lanes, QUAD)
-        for lane in (first, codes.lanes, first + 1, codes.lanes)
-    )
-    return codes.shuffle(picks, zeros).view(I16) - format.zero_code
-
-
-def column_of(codes: Value, column: int) -> Value:
-    """One code of each quad, as I32."""
-    return (codes.view(U32) >> 8 * column & 0xFF).view(I32)
-
-
-def as_floats(codes: Value, scaling: Scaling, format: WeightFormat) -> Value:
-    """The weights that I32 codes stand for."""
-    steps = (codes - format.zero_code).to(F32)
-    if scaling.offset is None:
-        return steps * scaling.scale
-    return codes.builder.multiply_add(steps, scaling.scale, scaling.offset)

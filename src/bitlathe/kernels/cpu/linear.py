@@ -57,7 +57,8 @@ class LinearSteps:
         v, columns = matmul.v, matmul.weights.columns
         x = ARGUMENTS.pointer(v, "x", self.type)
         with v.loop(first, stop) as row:
-            encode_row(v, read_blocks(x + row * columns, columns), matmul.activations.from_row(row))
+            read = read_blocks(x + row * columns, columns)
+            encode_row(v, read, matmul.activations.from_row(row), matmul.weights)
 
     def _matmul(self, v: Builder) -> Matmul:
         rows, outputs, columns = (ARGUMENTS.integer(v, n) for n in ("rows", "outputs", "columns"))

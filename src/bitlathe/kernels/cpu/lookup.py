@@ -1,19 +1,21 @@
 """Decoding whole rows of a weight, for embeddings and for `dequantize`."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from bitlathe.formats.panels import BLOCK, PANEL, QUADS, Panels
+from bitlathe.formats.panels import BLOCK, PANEL, QUAD, QUADS, Panels
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.targets import Target
-from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8, U32
+from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8
 from bitlathe.jit.values import Value
-from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip, as_floats, uniform_columns
+from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip, uniform_columns
+from bitlathe.kernels.cpu.refinements import low_rank_block, rotate, rotated_span
 from bitlathe.kernels.problems import LookupKernel, LookupProblem
 
 # Row numbers count through the whole stack. A null `picks` means all rows in order.
@@ -23,14 +25,42 @@ _WORTH_SHARING = 1 << 15  # weights
 
 
 def decode_block(v: Builder, row: Strip, column: Value) -> Value:
-    """The 32 weights of one row that start at `column`, as F32."""
-    codes = v.join([row.codes(column, quad).view(U32) for quad in range(QUADS)]).view(U8)
-    run = uniform_columns(row.format)
+    """The 32 scaled levels of one row that start at `column`, as F32."""
+    format, quads = row.format, row.quads(column)
+    if format.codebook == "group":
+        codes = quads.low.to(I32)
+        return v.join([row.own_levels(column + at, codes[at]) for at in range(BLOCK)])
+    if format.has_integer_codes and quads.high is None:
+        levels = (quads.low.to(I32) - format.zero_code).to(F32)
+    else:
+        by_step = v.join([quads.floats(step) for step in range(QUAD)])
+        levels = by_step.shuffle(at % QUAD * QUADS + at // QUAD for at in range(BLOCK))
+    run = uniform_columns(format)
     groups = [row.scaling(column + within) for within in range(0, BLOCK, run)]
     scales = v.join([v.broadcast(group.scale, run) for group in groups])
     offsets = [v.broadcast(group.offset, run) for group in groups if group.offset is not None]
-    scaling = Scaling(scales, v.join(offsets) if offsets else None)
-    return as_floats(codes.to(I32), scaling, row.format)
+    return Scaling(scales, v.join(offsets) if offsets else None).apply(levels)
+
+
+def decode_row(v: Builder, matrix: PackedMatrix, row: Value) -> Iterator[tuple[Value, Value]]:
+    """Yields once, inside a loop over the row's blocks: the column, and the weights in F32."""
+    format, strip = matrix.format, matrix.strip(row // PANEL, row % PANEL, lanes=1)
+
+    def unrotated(column: Value) -> Value:
+        block = decode_block(v, strip, column)
+        return block + low_rank_block(v, matrix, row, column) if format.rank else block
+
+    span = rotated_span(format.rotation)
+    with v.loop(0, matrix.columns, span) as first:
+        if format.rotation is None:
+            yield first, unrotated(first)
+            return
+        floats = v.stack(F32, span)
+        with v.loop(0, span, BLOCK) as within:
+            (floats + within).store(unrotated(first + within))
+        rotate(v, format.rotation, floats)
+        with v.loop(0, span, BLOCK) as within:
+            yield first + within, (floats + within).load(BLOCK)
 
 
 def generate(problem: LookupProblem, v: Builder) -> None:
@@ -43,10 +73,7 @@ def generate(problem: LookupProblem, v: Builder) -> None:
         with v.when(picks.address.differs(0)):
             picked.value = (picks + index).load()
         matrix = PackedMatrix(format, stack + picked.value // rows * matrix_bytes, rows, columns)
-        row = picked.value % rows
-        strip = matrix.strip(row // PANEL, row % PANEL, lanes=1)
-        with v.loop(0, columns, BLOCK) as column:
-            weights = decode_block(v, strip, column)
+        for column, weights in decode_row(v, matrix, picked.value % rows):
             if type != F32:  # a grid may reach just past the largest half; no weight is infinite
                 weights = v.minimum(v.maximum(weights, -largest), largest)
             (out + index * columns + column).store(weights.to(type), count=columns - column)

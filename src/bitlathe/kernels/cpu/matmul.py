@@ -19,6 +19,7 @@ from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matrix_tile import HEIGHTS, matrix_tile
 from bitlathe.kernels.cpu.operands import Decoded, Stage, Staged
 from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.refinements import expand
 from bitlathe.kernels.cpu.tile import multiply_tile
 
 FEW_ROWS = 4
@@ -96,19 +97,19 @@ class Matmul:
 
     def stream_stripe(self, stripe: Value) -> None:
         v, totals, decoded = self.v, self.scratch.view(F32), self._decoded(stripe)
-        finish = self.epilogue(stripe * self.tile.columns)
+        finish = self._finisher(stripe, decoded)
         for row, height in row_tiles(v, self.rows, min(self.tile.rows, FEW_ROWS)):
             self._clear(totals, height)
             rows = self._rows(row, height)
             multiply_tile(v, rows, decoded, totals, v.index(0), self.weights.padded_columns)
-            self._finish(finish, totals, row, height)
+            finish(totals, row, height)
 
     def stage_stripe(self, stripe: Value, first_row: Value, rows: Value) -> None:
         """At most `BAND_ROWS` rows."""
         v, outputs, columns = self.v, self.tile.columns, self.weights.padded_columns
         stage, decoded = Stage(self.arithmetic, outputs), self._decoded(stripe)
         totals = (self.scratch + aligned(stage.size)).view(F32)
-        finish = self.epilogue(stripe * outputs)
+        finish = self._finisher(stripe, decoded)
         with (
             matrix_tile(v, self.arithmetic, outputs) as matrix,
             v.loop(0, columns, stage.columns) as first,
@@ -128,7 +129,7 @@ class Matmul:
                     weights = replace(staged, upcoming=decoded.strips[0].block(stop) + fetched)
                     multiply_tile(v, tile_rows, weights, own, first, stop)
                 with v.when(stop.equals(columns)):
-                    self._finish(finish, own, first_row + row, height)
+                    finish(own, first_row + row, height)
 
     def _decoded(self, stripe: Value) -> Decoded:
         outputs = self.tile.columns
@@ -142,12 +143,28 @@ class Matmul:
     def _clear(self, totals: Pointer, height: int) -> None:
         totals.store(self.v.constant(0, F32, height * self.tile.columns))
 
-    def _finish(
-        self, finish: Callable[[Value, Value], None], totals: Pointer, first: Value, height: int
-    ) -> None:
-        outputs = self.tile.columns
-        with self.v.loop(height) as row:
-            finish(first + row, (totals + row * outputs).load(outputs))
+    def _finisher(self, stripe: Value, decoded: Decoded) -> Callable[[Pointer, Value, int], None]:
+        """What completes a tile's totals, given its first row and height, and hands them over."""
+        v, outputs = self.v, self.tile.columns
+        hand_over = self.epilogue(stripe * outputs)
+        scale = None
+        if self.arithmetic.scales_last:
+            scale = v.join([decoded.scaling(v.index(0), i).scale for i in range(decoded.vectors)])
+
+        def finish(totals: Pointer, first: Value, height: int) -> None:
+            low_rank = None
+            if self.weights.format.rank:
+                projections = [row.projection() for row in self._rows(first, height)]
+                low_rank = expand(v, self.weights, projections, stripe * outputs, outputs)
+            with v.loop(height) as row:
+                total = (totals + row * outputs).load(outputs)
+                if scale is not None:
+                    total *= scale
+                if low_rank is not None:
+                    total += (low_rank + row * outputs).load(outputs)
+                hand_over(first + row, total)
+
+        return finish
 
 
 def _ceil(amount: Value, unit: Index) -> Value:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Protocol
 
-from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD
+from bitlathe.formats.panels import BLOCK, LINE, PANEL
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import F32, U32
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.decode import Scaling, Strip, uniform_columns
+from bitlathe.kernels.cpu.decode import Block, Scaling, Strip, scaling_in
 from bitlathe.kernels.cpu.products import Arithmetic
 
 _PREFETCH_BYTES = 1024
@@ -53,18 +52,11 @@ class Decoded:
         for strip in self.strips[:: PANEL // self.lanes]:
             for line in range(format.number.bits):
                 (strip.block(column) + (_PREFETCH_BYTES + line * LINE)).prefetch(level=2)
-        codes = cache(lambda quad, vector: self.strips[vector].codes(column, quad))
-        scaling = cache(lambda within, vector: self.scaling(column + within, vector))
-
-        def operand(within: int, vector: int) -> Value:
-            own_scaling = partial(scaling, within - within % uniform_columns(format), vector)
-            quad, step = divmod(within, QUAD)
-            return product.operand(codes(quad, vector), step, own_scaling, format)
-
-        return operand
+        blocks = [Block(strip, column, self.arithmetic.image) for strip in self.strips]
+        return lambda within, vector: product.operand(blocks[vector], within)
 
     def scaling(self, column: Value, vector: int) -> Scaling:
-        return self.strips[vector].scaling(column)
+        return scaling_in(self.arithmetic.image, self.strips[vector], column)
 
 
 @dataclass(frozen=True)
@@ -111,7 +103,7 @@ class Staged:
             for within in range(0, BLOCK, arithmetic.product.depth):
                 for vector in range(self.vectors):
                     self._weights(column, within, vector).store(operand(within, vector).view(U32))
-        if not arithmetic.is_integer:
+        if not arithmetic.scales_segments:
             return
         with v.loop(self.first, stop, arithmetic.segment) as column:
             for vector in range(self.vectors):

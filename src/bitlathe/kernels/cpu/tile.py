@@ -56,7 +56,7 @@ def flush(
 ) -> None:
     """Scale `sums[row][vector]` of the segment that starts at `column`, and add to the totals."""
     arithmetic, lanes, vectors = rows[0].arithmetic, weights.lanes, range(weights.vectors)
-    scalings = [weights.scaling(column, vector) for vector in vectors if arithmetic.is_integer]
+    scalings = [weights.scaling(column, vector) for vector in vectors if arithmetic.scales_segments]
     for index, row in enumerate(rows):
         note = row.note(column)
         scale, code_sum = note.load(), (note + 1).load()
@@ -68,8 +68,9 @@ def flush(
                 continue
             if arithmetic.bias_code:  # exact: with byte activations every term is under 2**24
                 value = v.multiply_add(code_sum, -arithmetic.bias_code, value)
-            scaling = scalings[vector]
-            value *= scaling.scale
-            if scaling.offset is not None:
-                value = v.multiply_add(code_sum, scaling.offset, value)
+            if arithmetic.scales_segments:
+                scaling = scalings[vector]
+                value *= scaling.scale
+                if scaling.offset is not None:
+                    value = v.multiply_add(code_sum, scaling.offset, value)
             place.store(v.multiply_add(value, scale, place.load(lanes)))

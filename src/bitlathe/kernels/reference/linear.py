@@ -8,24 +8,43 @@ from torch.nn.functional import linear, pad
 
 from bitlathe.formats.panels import PANEL, Panels
 from bitlathe.formats.routes import SMALLEST_PEAK, Route
+from bitlathe.formats.weights import Coded
 from bitlathe.kernels.problems import LinearCall, LinearKernel, LinearProblem
 
 _DECODED_AT_ONCE = 1 << 22  # weights; a large layer never has a whole float copy
 
 
-def round_activations(x: Tensor, route: Route) -> Tensor:
+def round_activations(x: Tensor, route: Route, input_range: Tensor | None = None) -> Tensor:
     """The values that the route's codes and scales stand for, in the type to sum in."""
     # Sums in float64 round to the same result whatever order the BLAS picks for this batch.
     wide = torch.float64 if x.device.type == "cpu" else torch.float32
-    if route.limit is None:
+    if route.largest is None:
         return x.to(wide)
     columns = x.shape[-1]
     size = route.group or columns
     groups: Tensor = pad(x.float(), (0, -columns % size)).unflatten(-1, (-1, size))
-    peak = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
-    limit = torch.full_like(peak, route.limit)  # a Python number would divide by its reciprocal
-    codes = (groups * (limit / peak)).round()
-    return (codes.to(wide) * (peak / limit).to(wide)).flatten(-2)[..., :columns]
+    peak = groups.abs().amax(-1, keepdim=True)
+    if input_range is not None:
+        peak = input_range.abs().max() + (peak - peak)  # a row that is not finite stays so
+        groups = groups.clamp(-peak, peak)
+    peak = peak.clamp(min=SMALLEST_PEAK)
+    largest = torch.full_like(peak, route.largest)  # a Python number would divide by its reciprocal
+    scaled = groups * (largest / peak)
+    codes = scaled.round() if route.floats is None else route.floats.round(scaled)
+    return (codes.to(wide) * (peak / largest).to(wide)).flatten(-2)[..., :columns]
+
+
+def multiply(x: Tensor, matrix: Coded, route: Route) -> Tensor:
+    """`x @ matrix.T` by this route, in the type to sum in."""
+    format, extras = matrix.format, matrix.extras
+    if format.rotation is not None:
+        x = format.rotation.apply(x.to(torch.promote_types(x.dtype, torch.float32)))
+    rounded = round_activations(x, route, extras.get("input_range"))
+    wide = rounded.dtype
+    product = linear(rounded, matrix.scaled_levels(route).to(wide))
+    if format.rank:  # this term takes the activations unrounded
+        product += linear(x.to(wide), extras["down"].to(wide)) @ extras["up"].to(wide)
+    return product
 
 
 def run_linear(
@@ -38,14 +57,13 @@ def run_linear(
     rows: int,
 ) -> None:
     with torch.autocast(x.device.type, enabled=False):
-        rounded = round_activations(x, route)
         step = max(1, _DECODED_AT_ONCE // (layout.columns * PANEL))
         for first in range(0, layout.panels, step):
             panels = torch.arange(first, min(first + step, layout.panels), device=buffer.device)
             outputs = slice(first * PANEL, min((first + step) * PANEL, layout.rows))
-            weight = layout.unpack_panels(buffer, panels).values()[: outputs.stop - outputs.start]
-            shift = None if bias is None else bias[outputs].to(rounded.dtype)
-            out[..., outputs] = linear(rounded, weight.to(rounded.dtype), shift)
+            product = multiply(x, layout.unpack_panels(buffer, panels), route)
+            product = product[..., : outputs.stop - outputs.start]
+            out[..., outputs] = product if bias is None else product + bias[outputs]
 
 
 def build(problem: LinearProblem) -> LinearKernel:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from bitlathe.formats.image import Image
 from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
@@ -28,6 +29,12 @@ class Arithmetic:
     def is_integer(self) -> bool:
         return not self.product.sum.is_float
 
+    @property
+    def image(self) -> Image | None:
+        """The integers to multiply by, if any. Floats follow them only where they are rounded."""
+        image = self.weights.image_for(self.route)
+        return image if image and (self.is_integer or not image.exact) else None
+
     @cached_property
     def segment(self) -> int:
         """A power of two."""
@@ -40,6 +47,15 @@ class Arithmetic:
     def span(self) -> int:
         """The shortest run of whole segments and whole blocks."""
         return max(self.segment, BLOCK)
+
+    @property
+    def scales_last(self) -> bool:
+        """Whether the weights' scale is the same for all segments, and so waits for their total."""
+        return self.is_integer and self.weights.group is None and not self.weights.offset
+
+    @property
+    def scales_segments(self) -> bool:
+        return self.is_integer and not self.scales_last
 
     @property
     def bias_code(self) -> int:

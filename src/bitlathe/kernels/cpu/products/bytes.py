@@ -1,13 +1,12 @@
-"""Products that take a quad of codes as it lies, against 8-bit activations."""
-
-from collections.abc import Callable
+"""Products that take a quad of weights as bytes, against 8-bit activations."""
 
 from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.types import F32, I8, I16, I32, U8
 from bitlathe.jit.values import Value
-from bitlathe.kernels.cpu.decode import Scaling
+from bitlathe.kernels.cpu.decode import Block
+from bitlathe.kernels.cpu.levels import has_byte_levels
 from bitlathe.kernels.cpu.products.product import IntegerProduct
 
 
@@ -17,16 +16,19 @@ class UnsignedBytes(IntegerProduct):
     name, primitive = "unsigned_bytes", "dot4_unsigned"
     activation, weight, sum = I8, U8, I32
 
+    def objection(self, weights: WeightFormat, route: Route) -> str | None:
+        if reason := super().objection(weights, route):
+            return reason
+        return None if has_byte_levels(weights) else "the weights' levels do not decode to bytes"
+
     def capacity(self, weights: WeightFormat, route: Route) -> int:
         return 2**24 // (255 * 128)  # the bias code is taken out in F32, which must stay exact
 
     def bias_code(self, weights: WeightFormat) -> int:
         return weights.zero_code
 
-    def operand(
-        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
-    ) -> Value:
-        return codes
+    def operand(self, block: Block, column: int) -> Value:
+        return block.quad(column).bytes()
 
 
 class SignedBytes(UnsignedBytes):
@@ -38,13 +40,11 @@ class SignedBytes(UnsignedBytes):
     def bias_code(self, weights: WeightFormat) -> int:
         return weights.zero_code - self._shift(weights)
 
-    def operand(
-        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
-    ) -> Value:
-        return (codes - self._shift(weights)).view(I8)
+    def operand(self, block: Block, column: int) -> Value:
+        return (block.quad(column).bytes() - self._shift(block.format)).view(I8)
 
     def _shift(self, weights: WeightFormat) -> int:
-        return weights.number.top_code & 128
+        return _top(weights) & 128
 
 
 class NarrowBytes(UnsignedBytes):
@@ -57,14 +57,20 @@ class NarrowBytes(UnsignedBytes):
         if reason := super().objection(weights, route):
             return reason
         if self.capacity(weights, route) < BLOCK // 2:
-            return f"codes up to {weights.number.top_code} would soon overflow 16-bit sums"
+            return f"codes up to {_top(weights)} would soon overflow 16-bit sums"
         return None
 
     def capacity(self, weights: WeightFormat, route: Route) -> int:
         # Each 16-bit lane takes half of the columns. At 4 bits: 16 * 15 * 127 = 30480 fits.
-        return 2 * (32767 // (weights.number.top_code * (route.limit or 1)))
+        return 2 * (32767 // (_top(weights) * (route.limit or 1)))
 
     def total(self, sums: Value) -> Value:
         v = sums.builder
         zeros, ones = v.constant(0, I32, sums.lanes // 2), v.constant(1, I16, sums.lanes)
         return v.primitive("dot2_words", zeros, sums, ones).to(F32)
+
+
+def _top(weights: WeightFormat) -> int:
+    """The largest byte that the weights decode to."""
+    assert weights.image is not None
+    return weights.image.span

@@ -5,14 +5,13 @@ output, and a primitive adds the result to a register of sums.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 from bitlathe.formats.panels import QUAD
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.types import F32, Type
 from bitlathe.jit.values import Value
-from bitlathe.kernels.cpu.decode import Scaling
+from bitlathe.kernels.cpu.decode import Block
 
 
 class Product(ABC):
@@ -35,10 +34,8 @@ class Product(ABC):
         """Columns that may be summed before the sums have to move on to floats."""
 
     @abstractmethod
-    def operand(
-        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
-    ) -> Value:
-        """The weights for the instruction that starts `step` columns into the quad `codes`."""
+    def operand(self, block: Block, column: int) -> Value:
+        """The weights for the instruction that starts at this column of the block."""
 
     def bias_code(self, weights: WeightFormat) -> int:
         """By how much every operand exceeds the weight's integer value."""
@@ -49,11 +46,15 @@ class Product(ABC):
 
 
 class IntegerProduct(Product):
+    """Multiplies by the integers of the format's image."""
+
     def objection(self, weights: WeightFormat, route: Route) -> str | None:
         if route.limit is None:
             return f"route {route.name} leaves activations in float"
         if route.limit >= 1 << (self.activation.bits - 1):
             return f"route {route.name} has activations wider than {self.activation.bits} bits"
+        if weights.image_for(route) is None:
+            return f"these weights are no integers small enough for route {route.name}"
         if (weights.group or QUAD) % QUAD:
             return f"groups of {weights.group} split the quads that integer products take"
         return None

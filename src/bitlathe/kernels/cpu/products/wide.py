@@ -1,12 +1,11 @@
 """Products that widen the codes first, so that they serve any of them."""
 
-from collections.abc import Callable
-
+from bitlathe.formats.panels import QUAD
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.types import F32, I16, I32
 from bitlathe.jit.values import Value
-from bitlathe.kernels.cpu.decode import Scaling, as_floats, as_words, column_of
+from bitlathe.kernels.cpu.decode import Block
 from bitlathe.kernels.cpu.products.product import IntegerProduct, Product
 
 
@@ -18,12 +17,11 @@ class Words(IntegerProduct):
 
     def capacity(self, weights: WeightFormat, route: Route) -> int:
         # 512 products of -128 and 32767 come to 65536 short of -2**31.
-        return (2**31 - 1) // (weights.largest_magnitude * (route.limit or 1))
+        assert weights.image is not None
+        return (2**31 - 1) // (weights.image.magnitude * (route.limit or 1))
 
-    def operand(
-        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
-    ) -> Value:
-        return as_words(codes, step // 2, weights)
+    def operand(self, block: Block, column: int) -> Value:
+        return block.quad(column).words(column % QUAD // 2)
 
 
 class Floats(Product):
@@ -38,7 +36,5 @@ class Floats(Product):
     def capacity(self, weights: WeightFormat, route: Route) -> int:
         return 256  # short sums lose less to rounding
 
-    def operand(
-        self, codes: Value, step: int, scaling: Callable[[], Scaling], weights: WeightFormat
-    ) -> Value:
-        return as_floats(column_of(codes, step), scaling(), weights)
+    def operand(self, block: Block, column: int) -> Value:
+        return block.weights(column)

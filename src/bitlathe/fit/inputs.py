@@ -1,0 +1,66 @@
+"""What calibration learns about the rows that one matrix is multiplied by."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitlathe.formats.rotation import Rotation
+
+# Added to the diagonal, as a share of its mean: a few thousand rows leave some directions unseen.
+_DAMPING = 0.01
+_LARGEST = 1e15  # sums of squares must stay finite
+_STRIP = 256
+# The moments of wider inputs would take gigabytes, so those get importance but no feedback.
+WIDEST_MOMENTS = 1 << 14
+
+
+def bytes_for(columns: int) -> int:
+    """What an `Inputs` of this width holds."""
+    return 4 * columns * (columns if columns <= WIDEST_MOMENTS else 1)
+
+
+@dataclass
+class Inputs:
+    """Sums over all rows seen, after the format's rotation."""
+
+    rotation: Rotation | None
+    energy: Tensor | None = None  # [columns]: the sum of squares
+    moments: Tensor | None = None  # [columns, columns]: the sum of outer products
+    low: float = 0.0
+    high: float = 0.0
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.float() if self.rotation is None else self.rotation.apply(rows.float())
+        self.widen_range(rows)
+        columns = rows.shape[1]
+        if self.energy is None:
+            self.energy = rows.new_zeros(columns)
+            self.moments = rows.new_zeros(columns, columns) if columns <= WIDEST_MOMENTS else None
+        self.energy += rows.square().sum(0)
+        if self.moments is not None:
+            for start in range(0, columns, _STRIP):  # the lower triangle says it all
+                stop = start + _STRIP
+                self.moments[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
+
+    def widen_range(self, values: Tensor) -> None:
+        low, high = map(float, values.aminmax())
+        if not -_LARGEST < low <= high < _LARGEST:
+            raise ValueError(
+                "the calibration batches give it inputs that are NaN, infinite or huge"
+            )
+        self.low, self.high = min(self.low, low), max(self.high, high)
+
+    def importance(self) -> Tensor | None:
+        """How much each column's error matters, around 1. None if all inputs were zero."""
+        if self.energy is None or not self.energy.mean() > 0:
+            return None
+        return self.energy / self.energy.mean() + _DAMPING
+
+    def damped_moments(self) -> Tensor | None:
+        """Positive definite, with the importance as their diagonal."""
+        importance = self.importance()
+        if importance is None or self.energy is None or self.moments is None:
+            return None
+        lower = self.moments.tril(-1).div_(self.energy.mean())
+        return (lower + lower.T).diagonal_scatter(importance)
