@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import bitlathe as bl
-from bitlathe.models.convert import quantize_model
 from tiny_models import TOKENS, TiedModel, error, formats, mlp, same_state
 
 
@@ -124,7 +123,7 @@ def test_a_model_left_mostly_float_warns_unless_that_was_asked_for():
 
 def test_progress_counts_the_layers():
     calls = []
-    quantize_model(mlp(), progress=lambda *call: calls.append(call))
+    bl.quantize(mlp(), progress=lambda *call: calls.append(call))
     assert calls == [("0", 1, 2), ("3", 2, 2)]
 
 

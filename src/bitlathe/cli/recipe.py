@@ -11,7 +11,6 @@ from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.source import Source
 from bitlathe.cli import output
 from bitlathe.formats.names import dtype_name, look_up
-from bitlathe.models.convert import quantize_model
 from bitlathe.models.folders import METHOD
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
@@ -54,7 +53,7 @@ class Recipe:
     def apply(self, subject: Pretrained) -> Any:
         """Quantize the subject's model in place, and return it."""
         with output.step(f"Quantizing to {self.scheme.weights}") as progress:
-            return quantize_model(
+            return bl.quantize(
                 subject.model, self.scheme, layers=self.layers or None, progress=progress
             )
 

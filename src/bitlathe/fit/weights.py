@@ -54,7 +54,8 @@ def fit_weight(
 
 def _fit_matrix(matrix: Tensor, inputs: Inputs, format: WeightFormat, one_scale: bool) -> Coded:
     importance, moments = inputs.importance(), inputs.damped_moments()
-    scaler, extras = Scaler(format, format.grid), {}
+    scaler = Scaler(format, format.grid)
+    extras: dict[str, Tensor] = {}
     if format.rotation:
         matrix = format.rotation.apply(matrix.float())
     if format.rank:

@@ -3,16 +3,26 @@
 import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.scheme import Scheme
+from bitlathe.models.calibration import (
+    Calibration,
+    Calibrator,
+    as_batches,
+    calibrated,
+    uncalibrated,
+)
 from bitlathe.models.kinds import SWAPS
 from bitlathe.models.libraries import library_models
 from bitlathe.models.recipe import BY_REQUEST, Layers, Recipe, decide
 from bitlathe.models.sites import Site, adapt, find_sites
+from bitlathe.models.widths import Goal
 from bitlathe.nn._hooks import remove_hooks
 from bitlathe.nn._weight import QuantizedWeight, quantize_weight
 
@@ -23,7 +33,16 @@ Decisions = list[tuple[Site, Scheme | str]]  # a scheme, or the reason to stay f
 REASONS = "_bitlathe_reasons"  # on a module: why each of its weights stayed float
 
 
-def quantize(model: Model, scheme: Scheme | str = "int8", *, layers: Layers | None = None) -> Model:
+def quantize(
+    model: Model,
+    scheme: Scheme | str = "int8",
+    *,
+    layers: Layers | None = None,
+    calibration: Calibration | None = None,
+    budget: float | str | None = None,
+    max_error: float | None = None,
+    progress: Progress | None = None,
+) -> Model:
     """Quantize the model's weights in place, and return it. If this fails, nothing has changed.
 
     A bare `Linear` or `Embedding` is left as it is, and its replacement is returned.
@@ -32,31 +51,33 @@ def quantize(model: Model, scheme: Scheme | str = "int8", *, layers: Layers | No
         scheme: For every layer. Under 8 bits, embeddings and the output head get int8 instead.
         layers: Glob patterns on module names, each mapped to a scheme or to None for float.
             The first match wins.
+        calibration: Sample batches, each a tensor, a tuple of arguments or a dict of keywords.
+            Weights are then rounded to keep the layers' outputs close, rather than themselves.
+        budget: The most that the weights may take, in bytes or as `"80MB"`. Each weight that
+            `layers` does not name gets the scheme at a width of its own, from 2 to 8 bits.
+        max_error: Choose widths instead so that no weight's relative error exceeds this.
+        progress: Called after each weight with its name, how many are done, and of how many.
     """
-    return quantize_model(model, scheme, layers=layers)
-
-
-def quantize_model(
-    model: Model,
-    scheme: Scheme | str = "int8",
-    layers: Layers | None = None,
-    progress: Progress | None = None,
-) -> Model:
-    recipe = Recipe.of(scheme, layers)
+    recipe, goal = Recipe.of(scheme, layers), Goal.of(budget, max_error)
+    batches = None if calibration is None else as_batches(calibration)
     model = detached_if_bare(model)
     sites = find_sites(model)
-    carry_out(list(zip(sites, decide(model, sites, recipe), strict=True)), progress)
+    choices = dict(zip(sites, decide(model, sites, recipe), strict=True))
+    decisions = list(goal.pursue(model, recipe, choices, batches).items())
+    carry_out(decisions, progress, partial(calibrated, model, batches))
     settle(model, recipe)
     return model
 
 
-def carry_out(decisions: Decisions, progress: Progress | None = None) -> None:
+def carry_out(
+    decisions: Decisions, progress: Progress | None = None, calibrate: Calibrator = uncalibrated
+) -> None:
     """Quantize every weight first and put them in place last, so that a failure changes nothing."""
     work = [(site, choice) for site, choice in decisions if isinstance(choice, Scheme)]
 
     weights = []
-    for site, choice in work:
-        weights.append(quantize_site(site, site.main.value(), choice))
+    for site, choice, inputs in calibrate(work):
+        weights.append(quantize_site(site, site.main.value(), choice, inputs))
         if progress is not None:
             progress(site.main.name, len(weights), len(work))
     warn_if_mostly_float(decisions)  # before any change: a warning can be made an error
@@ -84,7 +105,9 @@ def dequantize(model: Model) -> Model:
     return model
 
 
-def quantize_site(site: Site, value: Tensor, scheme: Scheme) -> QuantizedWeight:
+def quantize_site(
+    site: Site, value: Tensor, scheme: Scheme, inputs: list[Inputs] | None = None
+) -> QuantizedWeight:
     """Quantize `value` as the weight of `site`. Errors name the layer."""
     try:
         if isinstance(value, QuantizedWeight):
@@ -99,7 +122,7 @@ def quantize_site(site: Site, value: Tensor, scheme: Scheme) -> QuantizedWeight:
         if value.shape != site.arrangement().shape:
             needed = list(site.arrangement().shape)
             raise ValueError(f"size mismatch: its weight is {list(value.shape)}, not {needed}")
-        return quantize_weight(value, scheme, site.arrangement())
+        return quantize_weight(value, scheme, site.arrangement(), inputs)
     except ValueError as error:
         raise ValueError(f"cannot quantize {site.main.name}: {error}") from None
 
@@ -124,10 +147,10 @@ def warn_if_mostly_float(decisions: Decisions) -> None:
         warnings.warn(
             f"{count / total:.0%} of the model's weights stayed float. The largest is {largest}: "
             f"{left[largest][1]}. bitlathe.report(model) gives every reason.",
-            stacklevel=5,
+            stacklevel=4,
         )
     elif not total and not any(choice == BY_REQUEST for _, choice in decisions):
-        warnings.warn("the model stayed float: it has no weights to quantize", stacklevel=5)
+        warnings.warn("the model stayed float: it has no weights to quantize", stacklevel=4)
 
 
 def is_quantized(model: nn.Module) -> bool:

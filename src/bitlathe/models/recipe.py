@@ -59,12 +59,12 @@ class Recipe:
 def decide(model: nn.Module, sites: list[Site], recipe: Recipe) -> list[Scheme | str]:
     """For each site, its scheme or the reason that it stays float."""
     _check_patterns(model, sites, recipe)
-    heads = _output_heads(model, sites)
+    heads = output_heads(model, sites)
     bare = not any(place.path and place.kind is not OTHER for s in sites for place in s.places)
     bare = bare or isinstance(model, nn.MultiheadAttention)
     decisions: list[Scheme | str] = []
     for site in sites:
-        pattern = _pattern_for(site, recipe)
+        pattern = pattern_for(site, recipe)
         if pattern is not None:
             scheme = recipe.layers[pattern]
             decisions.append(BY_REQUEST if scheme is None else obstacle(site) or scheme)
@@ -118,7 +118,7 @@ def _applies(pattern: str, scheme: Scheme | None, place: Place) -> bool:
     return _names(pattern, place)
 
 
-def _pattern_for(site: Site, recipe: Recipe) -> str | None:
+def pattern_for(site: Site, recipe: Recipe) -> str | None:
     """The first pattern that names each place must agree with those of the others."""
     chosen: tuple[str, Place] | None = None
     for place in site.places:
@@ -149,7 +149,7 @@ def _check_patterns(model: nn.Module, sites: list[Site], recipe: Recipe) -> None
             raise ValueError(f"the pattern {pattern!r} in layers matches no layer to quantize")
 
 
-def _output_heads(model: nn.Module, sites: list[Site]) -> set[nn.Module]:
+def output_heads(model: nn.Module, sites: list[Site]) -> set[nn.Module]:
     owners = [m for m in model.modules() if hasattr(type(m), "get_output_embeddings")]
     heads = {owner.get_output_embeddings() for owner in owners}  # type: ignore[operator]
     heads |= {module for path, module in model.named_modules() if path.endswith("lm_head")}

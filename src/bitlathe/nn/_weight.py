@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.canonical import read_header
 from bitlathe.formats.scheme import Scheme
 from bitlathe.ops._qweight import QWeight
@@ -183,9 +184,11 @@ def _unpickle(
     return as_parameter(weight) if is_parameter else weight
 
 
-def quantize_weight(weight: Tensor, scheme: Scheme, arrangement: Arrangement) -> QuantizedWeight:
+def quantize_weight(
+    weight: Tensor, scheme: Scheme, arrangement: Arrangement, inputs: list[Inputs] | None = None
+) -> QuantizedWeight:
     stored = arrangement.to_stored(weight.detach())
-    qweight = QWeight.from_float(stored, scheme)
+    qweight = QWeight._fit(stored, scheme, inputs)
     return as_parameter(QuantizedWeight(qweight, arrangement, _relative_error(qweight, stored)))
 
 

@@ -85,13 +85,13 @@ def encode_row(
             peak, read = fixed + (peak - peak), _saturating(v, read, fixed)
         scales = _scales(peak, largest)
         with v.loop(0, columns, arithmetic.span) as first:
-            _encode_span(v, read, row, first, *scales)
+            encode_span(v, read, row, first, *scales)
     else:
         assert group == arithmetic.span == BLOCK
         with v.loop(0, columns, BLOCK) as first:
             block = read(first)
             scales = _scales(_peak(v, _magnitudes(block)), largest)
-            _encode_span(v, lambda _: block, row, first, *scales)
+            encode_span(v, lambda _: block, row, first, *scales)
 
 
 def _refine(v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix) -> BlockReader:
@@ -133,7 +133,7 @@ def _nearest_float(v: Builder, values: Value, number: Float) -> Value:
     return values + rounder - rounder
 
 
-def _encode_span(
+def encode_span(
     v: Builder, read: BlockReader, row: EncodedRows, first: Value, inverse: Value, scale: Value
 ) -> None:
     arithmetic = row.arithmetic

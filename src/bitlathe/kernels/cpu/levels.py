@@ -1,7 +1,8 @@
 """From codes in registers to the levels that they stand for, as bytes, words or floats.
 
-Integers only widen. Other codes of up to 4 bits, and codebooks, go through byte shuffles, and wider
-floats are rebuilt by moving their fields into those of a float32.
+Integers only widen. Other codes of up to 4 bits go through byte shuffles, and so do wider ones
+whose levels lie on 16 ramps: codebooks, and floats with few exponents. Other floats are rebuilt
+by moving their fields into those of a float32.
 """
 
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ class Quad:
         """The image's integers for the first or second two codes of each lane, as I16."""
         if self.format.has_integer_codes:
             return _paired(self.low, self.high, pair).view(I16) - self.format.zero_code
-        if self.ramps is not None or self.format.number.bits <= TABLE_BITS:
+        if self._ramps is not None or self.format.number.bits <= TABLE_BITS:
             return self._words_from_table[pair]
         first, second = (
             self.low.builder.nearest_integer(self._minifloat(2 * pair + side, self._image))
@@ -66,8 +67,8 @@ class Quad:
         """The level of one code of each lane, as F32."""
         if self.format.has_integer_codes:
             return (self.codes(column) - self.format.zero_code).to(F32)
-        if self.ramps is not None:
-            return self.integers(column).to(F32)
+        if self._ramps is not None:
+            return self.integers(column).to(F32) * self._image.unit
         if self.format.number.bits <= TABLE_BITS:
             return self._floats_from_table[column].view(F32)
         return self._minifloat(column)
@@ -113,13 +114,25 @@ class Quad:
         return (self.format.grid.levels / np.float32(self._image.unit)).round()
 
     @cached_property
+    def _ramps(self) -> Value | None:
+        """The codebook's; or the number's own, if its levels lie on ramps too."""
+        number = self.format.number
+        if self.ramps is not None or not TABLE_BITS < number.bits <= 8 or not self._image.exact:
+            return self.ramps
+        runs = self._integers.reshape(RAMPS, -1)
+        if np.diff(runs, n=2).any() or np.isnan(runs).any():
+            return None
+        starts, steps = runs[:, 0], runs[:, 1] - runs[:, 0]
+        return self.low.builder.constant([*map(int, starts), *map(int, steps)], I16)
+
+    @cached_property
     def _words_from_table(self) -> list[Value]:
-        if self.ramps is None:
+        if self._ramps is None:
             table = self._constant_table(self._integers.astype("<i2"))
             return [words.view(I16) for words in _look_up(table, self.low)]
         starts, steps = (
             [half.shuffle(range(byte, 2 * RAMPS, 2)) for byte in (0, 1)]
-            for half in self.ramps.view(U8).split(2 * RAMPS)
+            for half in self._ramps.view(U8).split(2 * RAMPS)
         )
         fine = step_bits(self.format.number.bits)
         ramp = (self.low.view(U32) >> fine & 0x0F0F0F0F).view(U8) if fine else self.low

@@ -1,0 +1,193 @@
+"""Running the float model on sample batches, to learn what each weight is multiplied by.
+
+The model is only read. It runs once for each block of layers whose statistics fit in memory
+together, and stops as soon as it is past that block.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from bitlathe.fit.inputs import Inputs, bytes_for
+from bitlathe.formats.scheme import Scheme, weight_format
+from bitlathe.models.sites import Site
+from bitlathe.models.watching import Watched, Watching
+from bitlathe.nn._weight import QuantizedWeight
+
+Batch = Tensor | Sequence[Any] | Mapping[str, Any]
+Calibration = Iterable[Batch] | Tensor | Mapping[str, Any]
+Job = tuple[Site, Scheme]
+CalibratedJob = tuple[Site, Scheme, list[Inputs] | None]  # with the inputs of each matrix
+Calibrator = Callable[[Sequence[Job]], Iterator[CalibratedJob]]
+
+# A block's statistics may take this share of the model's size, so the passes are always few.
+_SHARE_OF_MODEL = 1 / 4
+_SMALLEST_ALLOWANCE = 128 << 20
+
+
+def as_batches(calibration: Calibration) -> list[Batch]:
+    """A tensor or a dict alone is one batch."""
+    if isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable):
+        raise TypeError(f"calibration must be a list of batches, not {type(calibration).__name__}")
+    batches = [calibration] if isinstance(calibration, Tensor | Mapping) else list(calibration)
+    for batch in batches:
+        if not isinstance(batch, Tensor | tuple | list | Mapping):
+            raise TypeError(
+                "a calibration batch is a tensor, a tuple of arguments or a dict of keywords, "
+                f"not {type(batch).__name__}"
+            )
+    if not any(_holds_values(batch) for batch in batches):
+        raise ValueError("the calibration set is empty")
+    return [batch for batch in batches if _holds_values(batch)]
+
+
+def call(model: nn.Module, batch: Batch) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(batch) if isinstance(batch, Tensor) or _is_packed(batch) else model(*batch)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Without dropout or updates to running statistics, and in operators that can be watched."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        fused_attention = torch.backends.mha.get_fastpath_enabled()
+        stack.callback(torch.backends.mha.set_fastpath_enabled, fused_attention)
+        torch.backends.mha.set_fastpath_enabled(False)
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+            for fused_cells in backends:
+                stack.callback(setattr, fused_cells, "enabled", fused_cells.enabled)
+                fused_cells.enabled = False
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch.no_grad())
+        yield
+
+
+def uncalibrated(jobs: Sequence[Job]) -> Iterator[CalibratedJob]:
+    return ((site, scheme, None) for site, scheme in jobs)
+
+
+def calibrated(
+    model: nn.Module, batches: Sequence[Batch] | None, jobs: Sequence[Job]
+) -> Iterator[CalibratedJob]:
+    """Each job in turn. A weight that is given no inputs cannot be static."""
+    if batches is None:
+        yield from uncalibrated(jobs)
+        return
+    recorder = _Recorder(model, [site for site, _ in jobs if _can_use_inputs(site)], batches)
+    size = sum(parameter.numel() * parameter.itemsize for parameter in model.parameters())
+    unseen = []
+    for block in _blocks(jobs, max(_SMALLEST_ALLOWANCE, size * _SHARE_OF_MODEL)):
+        recorded = recorder.record([job for job in block if _can_use_inputs(job[0])])
+        for site, scheme in block:
+            inputs = recorded.pop(site, None)
+            if inputs is None and _can_use_inputs(site):
+                unseen.append(site.main.name)
+            keeps_static = inputs is not None or isinstance(site.main.value(), QuantizedWeight)
+            yield site, scheme if keeps_static else replace(scheme, static=False), inputs
+    if unseen:
+        more = f" and {len(unseen) - 1} more" if unseen[1:] else ""
+        warnings.warn(
+            f"calibration saw no inputs for {unseen[0]}{more}: quantized without it", stacklevel=4
+        )
+
+
+class _PastTheBlock(BaseException):
+    """Not an Exception, which the model's own code might catch."""
+
+
+@dataclass
+class _Recorder:
+    model: nn.Module
+    sites: list[Site]
+    batches: Sequence[Batch]
+    # For each batch, how often each weight is used. The first pass runs to the end and counts.
+    uses: list[Counter[Site]] = field(default_factory=list)
+
+    def record(self, block: list[Job]) -> dict[Site, list[Inputs]]:
+        """For those weights that the batches reach."""
+        inputs = {site: _blank_inputs(site, scheme) for site, scheme in block}
+        for index, batch in enumerate(self.batches if block else ()):
+            if index == len(self.uses):
+                self.uses.append(self._run(batch, inputs, stop_after=None))
+            elif expected := sum(self.uses[index][site] for site in inputs):
+                self._run(batch, inputs, stop_after=expected)
+        return {site: own for site, own in inputs.items() if any(u[site] for u in self.uses)}
+
+    def _run(
+        self, batch: Batch, inputs: dict[Site, list[Inputs]], stop_after: int | None
+    ) -> Counter[Site]:
+        uses: Counter[Site] = Counter()
+
+        def receive(site: Site, matrix: int, rows: Callable[[], Tensor]) -> None:
+            uses[site] += 1
+            if site in inputs:
+                _add(site, inputs[site][matrix], rows())
+            if uses.total() == stop_after:
+                raise _PastTheBlock
+
+        sites = self.sites if stop_after is None else inputs
+        watched = [Watched(s.main.value(), s.arrangement(), partial(receive, s)) for s in sites]
+        with evaluating(self.model), suppress(_PastTheBlock), Watching(watched):
+            call(self.model, batch)
+        return uses
+
+
+def _add(site: Site, inputs: Inputs, rows: Tensor) -> None:
+    try:
+        if rows.shape[1] == site.arrangement().stored[-1]:
+            inputs.add(rows)
+        else:
+            inputs.widen_range(rows)
+    except ValueError as error:
+        raise ValueError(f"cannot calibrate {site.main.name}: {error}") from None
+
+
+def _blank_inputs(site: Site, scheme: Scheme) -> list[Inputs]:
+    shape = site.arrangement().stored
+    return [Inputs(weight_format(scheme, shape).rotation) for _ in range(math.prod(shape[:-2]))]
+
+
+def _can_use_inputs(site: Site) -> bool:
+    """Feedback trades single weights' accuracy for that of products, which would hurt a lookup."""
+    value = site.main.value()
+    has_floats = not (isinstance(value, QuantizedWeight) or value.is_meta)
+    return has_floats and not any(place.kind.lookup for place in site.places)
+
+
+def _blocks(jobs: Sequence[Job], allowance: float) -> Iterator[list[Job]]:
+    block: list[Job] = []
+    held = 0
+    for site, scheme in jobs:
+        *stack, _, columns = site.arrangement().stored
+        needed = math.prod(stack) * bytes_for(columns) * _can_use_inputs(site)
+        if block and held + needed > allowance:
+            yield block
+            block, held = [], 0
+        block.append((site, scheme))
+        held += needed
+    yield block
+
+
+def _holds_values(batch: Batch) -> bool:
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return any(tensor.numel() for tensor in tensors) if tensors else bool(leaves)
+
+
+def _is_packed(batch: object) -> bool:
+    return isinstance(batch, nn.utils.rnn.PackedSequence)
