@@ -86,10 +86,10 @@ def test_architecture(loader, kind, tmp_path):
     model = tiny_model(loader, kind)
     expected = answer(model)
     bl.quantize(model)
-    left = [row for row in bl.report(model) if row.reason and row.nbytes > 16384]
-    assert all(row.kind.startswith("Conv") for row in left)
+    assert not [row for row in bl.report(model) if row.reason and row.nbytes > 16384]
     assert 0 < error(answer(model), expected) < 0.06
-    assert "dequantize" not in operators(answer, model)
+    decoded = 1 if kind == "mamba" else 0  # it reshapes its convolution's filter itself
+    assert operators(answer, model).count("dequantize") == decoded
 
     bl.save(model, tmp_path)
     loaded = bl.load(tmp_path)

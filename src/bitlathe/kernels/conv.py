@@ -11,7 +11,7 @@ from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import TYPE_OF
 from bitlathe.kernels.conv_geometry import Geometry, by
-from bitlathe.kernels.conv_problems import ConvKernel, ConvProblem
+from bitlathe.kernels.conv_problems import Conv2dProblem, ConvKernel, ConvProblem
 from bitlathe.kernels.cpu.conv.binding import Generator, Launch
 from bitlathe.kernels.cpu.conv.narrow import Narrow, is_narrow
 from bitlathe.kernels.cpu.conv.patches import Patches
@@ -25,7 +25,7 @@ from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
 
 @dataclass(frozen=True)
 class NarrowGroups:
-    def objection(self, problem: ConvProblem, /) -> str | None:
+    def objection(self, problem: ConvProblem | Conv2dProblem, /) -> str | None:
         if not is_narrow(problem.geometry):
             return "needs groups of 1, 2, 4 or 8 outputs, and of no more inputs than that"
         return None

@@ -5,13 +5,15 @@ Callers have validated everything: tensors are dense, on one device and not empt
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from bitlathe.formats.blocked import LAYOUTS, Form, Layout
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.routes import Route
-from bitlathe.formats.weights import WeightFormat
+from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.kernels.conv_geometry import Geometry
 
 
@@ -36,3 +38,48 @@ class ConvProblem:
 
 # (x, the weight's buffer, bias, out)
 ConvKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
+
+
+ACTIVATIONS = ("identity", "relu", "h_swish", "sigmoid")
+# What the image and the filter hold: the type of the output, and that of the bias.
+RESULTS = {
+    **{dtype_name(dtype): (dtype, dtype) for dtype in FLOAT_DTYPES},
+    "qint8": (torch.int8, torch.int32),
+    "int8": (torch.int16, torch.int16),
+}
+
+
+@dataclass(frozen=True)
+class Conv2dProblem:
+    """An image and a filter of one type, in a layout, with a fused bias and activation."""
+
+    geometry: Geometry
+    layout: str
+    form: Form
+    type: str  # a key of RESULTS
+    activation: str
+    flip: bool
+    full_bias: bool  # one for every output element, not every channel
+    device: str
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        """Of the input and the output."""
+        return LAYOUTS["nchw" if self.form == "hybrid" else self.layout], LAYOUTS[self.layout]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.geometry}, {self.type} in {self.layout} with a {'flipped ' * self.flip}"
+            f"{self.form} filter, then {self.activation}, on {self.device}"
+        )
+
+
+class Scales(NamedTuple):
+    """Of a qint8 convolution. Both are F32 values."""
+
+    sums: float = 1.0
+    output: float = 1.0
+
+
+# (x, the plain filter with any flip done and any strides, bias, out, scales)
+Conv2dKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor, Scales], None]

@@ -7,6 +7,7 @@ from torch import nn
 
 import bitlathe.nn
 from bitlathe.models.computed import computed_weights
+from bitlathe.nn._conv import CONVOLUTIONS, arrange_filter
 from bitlathe.nn._weight import Arrangement
 
 Shape = tuple[int, ...]
@@ -20,6 +21,7 @@ class Kind:
     weights: Callable[[nn.Module], Sequence[str]]  # none if the module is not of this kind
     arrange: Callable[[nn.Module, Shape], Arrangement] = lambda _, shape: Arrangement.of(shape)
     lookup: bool = False  # a table, which gets 8 bits under a narrower scheme
+    any_size: bool = False  # a filter is used at every pixel, so even a small one gains
 
 
 def _instances(
@@ -31,7 +33,7 @@ def _instances(
 def _conv1d_weights(module: nn.Module) -> Sequence[str]:
     """GPT-2's linear layer, known by name because model code often carries its own copy."""
     named = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
-    return ("weight",) if named and getattr(module, "weight", None) is not None else ()
+    return ("weight",) if named and getattr(getattr(module, "weight", None), "ndim", 0) == 2 else ()
 
 
 def _arrange_attention(module: nn.Module, shape: Shape) -> Arrangement:
@@ -62,6 +64,7 @@ KINDS = (
     Kind("linear", _instances(nn.Linear, "weight")),
     Kind("embedding", _instances((nn.Embedding, nn.EmbeddingBag), "weight"), lookup=True),
     Kind("linear", _conv1d_weights, lambda _, shape: Arrangement.of(shape, transposed=True)),
+    Kind("convolution", _instances(CONVOLUTIONS, "weight"), arrange_filter, any_size=True),
     Kind("attention", _instances(nn.MultiheadAttention, *_PROJECTIONS), _arrange_attention),
     Kind("experts", _expert_weights, _arrange_experts),
 )
@@ -72,6 +75,7 @@ OTHER = Kind("other", lambda _: ())
 SWAPS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: bitlathe.nn.Linear,
     nn.Embedding: bitlathe.nn.Embedding,
+    **{layer: getattr(bitlathe.nn, layer.__name__) for layer in CONVOLUTIONS},
 }
 
 

@@ -96,7 +96,8 @@ def default_skip(site: Site, *, bare: bool = False) -> str | None:
     if any(part.startswith("lora_") for part in site.main.key.split(".")):
         return "it belongs to an adapter"
     *_, rows, columns = site.arrangement().stored
-    if not bare and (rows * columns < FEWEST_WEIGHTS or min(rows, columns) < SHORTEST_SIDE):
+    small = rows * columns < FEWEST_WEIGHTS or min(rows, columns) < SHORTEST_SIDE
+    if small and not (bare or site.main.kind.any_size):
         return "it is too small to gain"
     return None
 

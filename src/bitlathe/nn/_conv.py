@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 
 from bitlathe.formats.filters import filter_axes, groups_to_columns, groups_to_rows
-from bitlathe.nn._functions import _handles, _is_activation
+from bitlathe.nn._functions import _is_activation
 from bitlathe.nn._layers import _QuantizedLayer
-from bitlathe.nn._weight import Arrangement, QuantizedWeight
+from bitlathe.nn._weight import Arrangement, QuantizedWeight, handles_function
 from bitlathe.ops._conv_settings import Settings, Sizes, per_axis
 from bitlathe.ops._convolution import convolution, traced_convolution
 
@@ -21,6 +22,7 @@ CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+_AXES = {(n, kind): filter_axes(n + 2, kind) for n in (1, 2, 3) for kind in (False, True)}
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,20 @@ def _is_filter(weight: Any, rank: int, groups: int, transposed: bool) -> bool:
     """Whether it is quantized, and arranged for this use. Any other use decodes it."""
     if not isinstance(weight, QuantizedWeight):
         return False
-    shape, axes, stored = (getattr(weight._arrangement, n) for n in ("shape", "axes", "stored"))
-    if axes != filter_axes(rank + 2, transposed) or len(stored) != 2:
+    own = weight._arrangement
+    if own.axes != _AXES[rank, transposed] or len(own.stored) != 2:
         return False
-    return bool(stored[0] == (shape[1] * groups if transposed else shape[0]))
+    return own.stored[0] == (own.shape[1] * groups if transposed else own.shape[0])
 
 
 def _convolve(x: Any, weight: Any, bias: Tensor | None, settings: Settings) -> Tensor:
     if is_compiling():
-        return traced_convolution(x, weight._packed, bias, weight._description, settings)
+        return traced_convolution(x, weight._packed, bias, weight._qweight._description, settings)
     return convolution(x, weight._qweight, bias, settings)
 
 
 def _teach(rank: int, plain: object, transposed: object) -> None:
-    @_handles(plain)
+    @handles_function(plain)
     def convolve(
         input: Any,
         weight: Any,
@@ -83,7 +85,7 @@ def _teach(rank: int, plain: object, transposed: object) -> None:
         settings = Settings.of(weight.shape[2:], stride, padding, dilation, groups)
         return _convolve(input, weight, bias, settings)
 
-    @_handles(transposed)
+    @handles_function(transposed)
     def convolve_transposed(
         input: Any,
         weight: Any,
@@ -119,16 +121,19 @@ class _QuantizedConv(_QuantizedFilter):
             weight: Any = parameters.get("weight")
             rank = len(fields["kernel_size"])
             if _is_filter(weight, rank, fields["groups"], False) and "bias" in parameters:
-                settings = _settings(fields, weight._arrangement.shape[2:])
+                taps, edges = (
+                    weight._arrangement.shape[2:],
+                    fields["_reversed_padding_repeated_twice"],
+                )
+                try:  # read afresh each time, since users change a layer's attributes
+                    settings = _checked(taps, *_ATTRIBUTES(fields), tuple(edges))
+                except TypeError:  # one of them is a list
+                    return super().forward(input)  # type: ignore[no-any-return]
                 return convolution(input, weight._qweight, parameters["bias"], settings)
         return super().forward(input)  # type: ignore[no-any-return]
 
 
-def _settings(fields: dict[str, Any], taps: tuple[int, ...]) -> Settings:
-    """From what the layer says now, since users change it. Checking takes longer than comparing."""
-    names = ("stride", "padding", "dilation", "groups", "padding_mode")
-    given = [taps, *(fields[name] for name in names), fields["_reversed_padding_repeated_twice"]]
-    return _checked(*[tuple(value) if type(value) is list else value for value in given])
+_ATTRIBUTES = itemgetter("stride", "padding", "dilation", "groups", "padding_mode")
 
 
 @lru_cache(maxsize=1024)

@@ -17,8 +17,11 @@ class _QuantizedLayer(nn.Module):
     def __init__(self, *args: Any, scheme: Scheme | str = "int8", **kwargs: Any) -> None:
         scheme = as_scheme(scheme)
         super().__init__(*args, **kwargs)
-        self.weight = quantize_weight(self.weight, scheme, Arrangement.of(self.weight.shape))
+        self.weight = quantize_weight(self.weight, scheme, self._arrange())
         add_hooks(self)
+
+    def _arrange(self) -> Arrangement:
+        return Arrangement.of(self.weight.shape)
 
     def extra_repr(self) -> str:
         if not isinstance(self.weight, QuantizedWeight):

@@ -41,7 +41,7 @@ def convolution(x: Tensor, weight: QWeight, bias: Tensor | None, settings: Setti
         is_dynamo_compiling()
         or _is_any_autocast_enabled()
         or is_observed()
-        or not (x.dim() == len(settings.taps) + 2 and _is_dense(x))
+        or not (x.dim() == len(settings.taps) + 2 and is_plain(x, _CHANNELS_LAST.get(x.dim())))
         or not (bias is None or (is_plain(bias) and bias.dtype is x.dtype))
     ):
         return traced_convolution(x, weight._buffer, bias, weight._description, settings)
@@ -71,12 +71,6 @@ def traced_convolution(
         x, buffer, bias, description, settings.taps, *_torch_arguments(settings)
     )
     return out
-
-
-def _is_dense(x: Tensor) -> bool:
-    return is_plain(x) or (
-        _memory_format(x) != torch.contiguous_format and is_plain(x.movedim(1, -1))
-    )
 
 
 def _memory_format(x: Tensor) -> torch.memory_format:

@@ -14,15 +14,17 @@ from torch.nn import Parameter
 from bitlathe.ops._qweight import QWeight
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values lie in order at its address."""
+def is_plain(tensor: Tensor, order: torch.memory_format | None = None) -> bool:
+    """Whether the tensor's values lie at its address, contiguous or else in `order`."""
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
         return False
     try:
         # Without memory (meta, or freed by a sharding library), an address is only the offset.
         return (
             tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
-            and tensor.is_contiguous()
+            and (
+                tensor.is_contiguous() or bool(order and tensor.is_contiguous(memory_format=order))
+            )
             and not (tensor.is_neg() or tensor.is_nested)
         )
     except RuntimeError:  # sparse and functorch tensors have no address

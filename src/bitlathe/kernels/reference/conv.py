@@ -46,7 +46,7 @@ def run(problem: ConvProblem, x: Tensor, buffer: Tensor, bias: Tensor | None, ou
     matrices = layout.unpack(buffer).values().unflatten(0, (geometry.groups, -1))
     view, results = patches(x, geometry), out.movedim(1, -1)
     lines = max(1, _GATHERED_AT_ONCE // view[:, 0].numel())
-    with torch.autocast(x.device.type, enabled=False):
+    with torch._C._DisableAutocast():
         for some, own in zip(view.split(lines, 1), results.split(lines, 1), strict=True):
             taps = some.flip(list(range(-rank - 1, -1))) if geometry.transposed else some
             rows = round_activations(taps.flatten(-rank - 1), problem.route)

@@ -69,11 +69,12 @@ class Frame:
         for boxes in self.axes("boxes"):
             total *= boxes
         held = v.variable(v.index(-1))
-        with v.loop(*v.share(total)) as item:
-            key = item // stripes
-            is_new = key.differs(held.value)
-            held.value = key
-            yield Piece(self._box(key // groups), key % groups, item % stripes, is_new)
+        with v.claim(total) as item:
+            key, previous = item // stripes, held.value
+            number, held.value = key // groups, key
+            has_moved = (previous < 0) | number.differs(previous // groups)
+            box = self._box(number)
+            yield Piece(box, key % groups, item % stripes, has_moved, key.differs(previous))
 
     def _box(self, number: Value) -> "Box":
         firsts: list[Value] = []
@@ -125,7 +126,8 @@ class Piece:
     box: Box
     group: Value
     stripe: Value
-    is_new: Value  # whether this thread's last piece had another box or group
+    has_moved: Value  # whether this thread's last piece had another box
+    is_new: Value  # or another group
 
 
 @contextmanager

@@ -4,6 +4,7 @@ Each lane is an output channel with inputs of its own, so nothing is broadcast, 
 inputs would save nothing.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -19,13 +20,14 @@ from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.conv.frame import Frame
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
-from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div
+from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.operands import Decoded
 from bitlathe.kernels.cpu.products import FLOATS, Arithmetic
 
-_PIXELS = 256  # in a box; its window then stays in a first-level cache
+_PIXELS = 256  # in a box, at stride 1
+_SLAB_PANELS = 10
 _SUMS = 8  # registers of them: enough to hide the latency of a multiply-add
 
 
@@ -45,33 +47,46 @@ class Narrow:
     outputs: int
     epilogue: Epilogue = add_bias
 
-    arguments: ClassVar = Arguments(*COMMON, "columns", "tap_count", "decoded", "taps")
+    arguments: ClassVar = Arguments(*COMMON, "slab", "columns", "tap_count", "decoded", "taps")
 
     def generate(self, v: Builder) -> None:
         frame = Frame(v, self.arguments, (self.block, self.block))
         source, result = self.types
         window = Window(frame, source, I32 if source.is_signed else F32)
         outputs = frame["groups"] * self.outputs
-        with frame.share(1, (outputs + (PANEL - 1)) // PANEL) as piece:
-            with v.when(piece.is_new):
-                window.move_to(piece.box)
-            first = piece.stripe * PANEL
-            count = v.minimum(outputs - first, PANEL)
-            window.fill(first // self.outputs * self.inputs, count // self.outputs * self.inputs)
-            weights = self._panel(frame, piece.stripe, window.type)
-            with Stripe(piece.box, result, first, count, PANEL).writing(self.epilogue) as put:
-                self._multiply(window, weights, piece.box.rows, put)
+        slab = frame["slab"]
+        with frame.share((outputs + slab - 1) // slab, slab // PANEL) as piece:
+            start, within = piece.group * slab, piece.stripe * PANEL
+            with window.follow(piece):
+                window.fill(
+                    self._inputs_of(start), self._inputs_of(v.minimum(outputs - start, slab))
+                )
+            first = start + within
+            stripe = Stripe(piece.box, result, first, v.minimum(outputs - first, PANEL), PANEL)
+            with v.when(first < outputs), stripe.writing(self.epilogue) as put:
+                weights = self._panel(frame, first // PANEL, window.type)
+                self._multiply(
+                    frame, window.start + self._inputs_of(within), weights, piece.box.rows, put
+                )
 
     def steps(self, target: Target, geometry: Geometry) -> list[Step]:
+        # A window holds the inputs of a *slab* of outputs. Where a pixel's channels lie together,
+        # a wide one reads memory in order.
+        panels = ceil_div(geometry.groups * self.outputs, PANEL)
+        slab = ceil_div(panels, panels if self.block else ceil_div(panels, _SLAB_PANELS)) * PANEL
         steps = []
         for phase in phases(geometry):
-            plan = Plan(geometry, phase, (self.block, self.block), _PIXELS, PANEL)
+            pixels = max(_PIXELS // math.prod(sweep.stride for sweep in phase), _PIXELS // 4)
+            plan = Plan(geometry, phase, (self.block, self.block), pixels, spread(slab))
             taps = plan.taps()
-            values = {"columns": geometry.columns, "tap_count": len(taps)}
+            values = {"slab": slab, "columns": geometry.columns, "tap_count": len(taps)}
             memory = {"decoded": ceil_div(geometry.columns, BLOCK) * BLOCK * PANEL * F32.size}
             table = [n for tap, offset in taps.items() for n in (offset, tap * self.inputs * PANEL)]
             steps.append(Step(plan, PANEL, values, memory, {"taps": table}))
         return steps
+
+    def _inputs_of(self, outputs: Value) -> Value:
+        return outputs // self.outputs * self.inputs
 
     def _panel(self, frame: Frame, panel: Value, type: Type) -> Pointer:
         """Its weights as `[column][output]`."""
@@ -89,17 +104,19 @@ class Narrow:
                 (floats + (column + within) * PANEL).store(v.join(parts))
         return floats
 
-    def _multiply(self, window: Window, weights: Pointer, rows: Value, put: Put) -> None:
-        frame, v = window.frame, window.frame.v
+    def _multiply(
+        self, frame: Frame, inputs: Pointer, weights: Pointer, rows: Value, put: Put
+    ) -> None:
+        v = frame.v
         height = _SUMS * min(v.lanes(), PANEL) // PANEL
         multiply_add: Callable[[Value, Value, Value], Value] = (
-            v.multiply_add if window.type.is_float else lambda a, b, c: a * b + c
+            v.multiply_add if inputs.type.is_float else lambda a, b, c: a * b + c
         )
         group_starts = [lane // self.outputs * self.inputs for lane in range(PANEL)]
         with v.loop(0, rows, height) as first:
             origins = frame.memory("origins") + first
-            pixels = [window.start + (origins + row).load() for row in range(height)]
-            sums = [v.variable(v.constant(0, window.type, PANEL)) for _ in pixels]
+            pixels = [inputs + (origins + row).load() for row in range(height)]
+            sums = [v.variable(v.constant(0, inputs.type, PANEL)) for _ in pixels]
             with v.loop(frame["tap_count"]) as tap:
                 offset, column = ((frame.table("taps") + (2 * tap + n)).load() for n in (0, 1))
                 for channel in range(self.inputs):

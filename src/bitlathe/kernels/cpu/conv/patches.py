@@ -14,8 +14,8 @@ from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, U8, Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.conv_geometry import Geometry, Sweep, phases
-from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks, row_stride
-from bitlathe.kernels.cpu.conv.frame import Frame
+from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
+from bitlathe.kernels.cpu.conv.frame import Frame, Piece, dot
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
 from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Block, Plan, Step, ceil_div, spread
 from bitlathe.kernels.cpu.conv.selection import SomeBlocks
@@ -24,8 +24,8 @@ from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, thread_scratch_bytes, tile_for
 from bitlathe.kernels.cpu.products import Arithmetic
 
-_BOX_BYTES = 128 << 10  # of encoded patches; with their window they stay in a second-level cache
-_FEWEST_ROWS = 64  # under this many, decoding the weights for each box costs more than misses do
+_BOX_BYTES = 256 << 10  # of encoded patches, which stay in a second-level cache
+_FEWEST_ROWS = 100  # with fewer, decoding the weights for each box costs more than misses do
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Patches:
 
     arguments: ClassVar = Arguments(
         *COMMON,
-        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run"),
+        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run", "in_place"),
         *("matmul", "encoded", "patch"),
         *("copies", "kept_blocks"),
     )
@@ -54,17 +54,18 @@ class Patches:
         if self.skips_zeros:
             weights = SomeBlocks.of(weights, frame["kept_columns"], frame.table("kept_blocks"))
         encoded = EncodedRows(self.arithmetic, frame.memory("encoded", U8), weights.padded_columns)
-        with v.loop(0, weights.columns, CHUNK) as column:
+        with v.loop(0, weights.padded_columns, CHUNK) as column:
             (frame.memory("patch", F32) + column).store(v.constant(0, F32, CHUNK))
 
         with frame.share(frame["groups"], frame["stripes"]) as piece:
             rows = piece.box.rows
-            with v.when(piece.is_new):
-                window.move_to(piece.box)
-                window.fill(piece.group * frame["inputs"], frame["inputs"])
+            with window.follow(piece):
+                pixels = _pixels(window, piece)
                 with v.loop(rows) as row:
-                    read = read_blocks(_patch(window, row), weights.columns)
-                    encode_row(v, read, encoded.from_row(row))
+                    patch = _patch(frame, pixels + (frame.memory("origins") + row).load())
+                    encode_row(
+                        v, lambda column: (patch + column).load(BLOCK), encoded.from_row(row)
+                    )
             # Groups are not padded, so one may start or end inside a stripe of the matrix.
             number = piece.group * outputs // width + piece.stripe
             first = v.maximum(number * width, piece.group * outputs)
@@ -101,21 +102,33 @@ class Patches:
             else:
                 copies.append([offset, column, inputs])
 
+        is_one_run = copies == [[0, 0, len(kept) * BLOCK]]
         starts = range(0, geometry.groups * outputs, outputs)
         values = {
             "columns": geometry.columns,
             "kept_columns": columns,
             "stripes": max(ceil_div(start % width + outputs, width) for start in starts),
             "copy_count": len(copies),
-            "is_one_run": copies == [[0, 0, columns]],
+            "is_one_run": is_one_run,
+            "in_place": is_one_run and self._can_read_in_place(geometry),
         }
+        if values["in_place"]:
+            values |= plan.pitches_in_place()
         memory = {
             "matmul": thread_scratch_bytes(target, arithmetic),
             "encoded": plan.rows * row_stride(arithmetic, len(kept) * BLOCK),
-            "patch": (columns + CHUNK) * F32.size,
+            "patch": (len(kept) * BLOCK + CHUNK) * F32.size,
         }
         tables = {"copies": [n for copy in copies for n in copy], "kept_blocks": [*kept, 0]}
         return Step(plan, width, values, memory, tables)
+
+    def _can_read_in_place(self, geometry: Geometry) -> bool:
+        """Whether each patch is one pixel of `x`, just as a window would hold it."""
+        pixels = (
+            axis.taps == 1 and not axis.padding and (axis.outputs - 1) * axis.stride < axis.size
+            for axis in geometry.axes
+        )
+        return self.block is None and self.type == F32 and not geometry.transposed and all(pixels)
 
     def _kept_blocks(self, geometry: Geometry, taps: list[int]) -> list[int]:
         """Their first columns. Blocks that share a sum and a scale are kept together."""
@@ -129,10 +142,19 @@ class Patches:
         return [start for start in blocks if start // unit in used] or [0]
 
 
-def _patch(window: Window, row: Value) -> Pointer:
-    """A row's patch: in the window if it lies there in one piece, or else gathered from it."""
-    frame, v = window.frame, window.frame.v
-    origin = window.start + (frame.memory("origins") + row).load()
+def _pixels(window: Window, piece: Piece) -> Pointer:
+    """What the rows' origins count from: the window, newly filled, unless `x` itself will do."""
+    frame, v, first = window.frame, window.frame.v, piece.group * window.frame["inputs"]
+    corner = frame.pointer("x", F32) + dot(piece.box.firsts, frame.axes("pitch")) + first
+    needs_window = frame["in_place"].equals(0)
+    with v.when(needs_window):
+        window.fill(first, frame["inputs"])
+    return v.pointer(v.select(needs_window, window.start.address, corner.address), F32)
+
+
+def _patch(frame: Frame, origin: Pointer) -> Pointer:
+    """A row's patch in whole blocks: where it lies if that is in one piece, or else gathered."""
+    v = frame.v
     patch, scattered = frame.memory("patch", F32), frame["is_one_run"].equals(0)
     with v.when(scattered), v.loop(frame["copy_count"]) as index:
         copy = frame.table("copies") + 3 * index

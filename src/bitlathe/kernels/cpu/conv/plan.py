@@ -170,6 +170,11 @@ class Plan:
             values |= {f"{name}{axis}": value for name, value in own.items()}
         return values
 
+    def pitches_in_place(self) -> dict[str, int]:
+        """The values that make the rows' origins count in `x`, not in a window."""
+        _, steps = self._strides(self.geometry.input_shape, self.blocks[0])
+        return {f"pitch{axis}": steps[axis] * self._sweeps[axis].stride for axis in range(AXES)}
+
     def memory(self, width: int) -> dict[str, int]:
         """The bytes of a thread's scratch regions, for stripes of `width` outputs."""
         rows = self.rows + 2 * CHUNK  # loops and transpositions run over their ends
@@ -188,7 +193,8 @@ class Plan:
         space = list(self.phase)
         if self.unit == 1 and self._is_pointwise:  # then the image is one long line
             space = [Sweep.over(math.prod(sweep.size for sweep in space))]
-        return [Sweep.over(self.geometry.batch), *[Sweep.over(1)] * (AXES - 1 - len(space)), *space]
+        batch = max(self.geometry.batch, 1)  # an empty one is described, but never run
+        return [Sweep.over(batch), *[Sweep.over(1)] * (AXES - 1 - len(space)), *space]
 
     @property
     def _is_pointwise(self) -> bool:

@@ -11,7 +11,7 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.conv_geometry import PADDING_MODES
-from bitlathe.kernels.cpu.conv.frame import Box, Frame, loops, transposed
+from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, loops, transposed
 from bitlathe.kernels.cpu.conv.plan import AXES, CHUNK
 
 _ZERO = -(1 << 60)  # in place of an offset; any sum of offsets that has it stays negative
@@ -28,7 +28,16 @@ class Window:
     def start(self) -> Pointer:
         return self.frame.memory("window", self.type)
 
-    def move_to(self, box: Box) -> None:
+    @contextmanager
+    def follow(self, piece: Piece) -> Iterator[None]:
+        """The body, which is to fill the window, runs unless it holds the piece's inputs."""
+        v = self.frame.v
+        with v.when(piece.has_moved):
+            self._move_to(piece.box)
+        with v.when(piece.is_new):
+            yield
+
+    def _move_to(self, box: Box) -> None:
         """List the box's rows and, for each axis, the offsets of the window's pixels in `x`."""
         frame, v = self.frame, self.frame.v
         box.list_rows()
@@ -88,6 +97,8 @@ class Window:
                     many = (offset >= 0) & (offset <= last_safe) & (count >= _WORTH_TRANSPOSING)
                     index.value += v.select(many, count, 1)
                     with v.when(many):
+                        for plane in planes:  # no processor foresees the jump to the next planes
+                            (sources + (plane - CHUNK * frame["x_plane"])).prefetch(level=2)
                         rows = [(sources + plane).load(CHUNK).to(self.type) for plane in planes]
                         for step, values in enumerate(transposed(rows)):
                             (pixel + step * pitch).store(values)

@@ -36,9 +36,7 @@ _DEPTH = 128  # input channels that are staged, and summed in 32 bits, at once
 # A transformed weight is a sum of up to nine codes: 128 * (9 * 128) * 14563 is just under 2**31.
 _ROUNDING = Route("winograd", limit=14563)
 _BOX_BYTES = 128 << 10  # of encoded tiles
-_FEWEST_TILES = (
-    56  # under this many, transforming the filter for each box costs more than misses do
-)
+_FEWEST_TILES = 32  # with fewer, transforming the filter for each box costs more than misses do
 _MOST_TILES = 64
 
 
@@ -86,8 +84,7 @@ class Winograd:
         with frame.share(frame["groups"], (outputs + (width - 1)) // width) as piece:
             first = piece.group * outputs + piece.stripe * width
             work = _Piece(piece.box, self.arithmetic, first, width)
-            with v.when(piece.is_new):
-                window.move_to(piece.box)
+            with window.follow(piece):
                 window.fill(piece.group * inputs, inputs)
                 work.encode(window)
             upcoming = v.variable(v.index(0))
