@@ -8,6 +8,7 @@ from torch import Tensor
 from bitlathe.fit.codebook import learn_ramps, scaler_for
 from bitlathe.fit.feedback import codes_with_feedback
 from bitlathe.fit.groups import fit_scaling, nearest_codes
+from bitlathe.fit.importance import guessed_importance, is_worth_guessing
 from bitlathe.fit.inputs import Inputs
 from bitlathe.fit.low_rank import strongest_directions
 from bitlathe.fit.scales import Scaler
@@ -34,11 +35,15 @@ def fit_weight(
             "a static scheme needs calibration batches: pass calibration= to bitlathe.quantize"
         )
     # Matrices that need nothing of their own are fitted as one: a stack may hold thousands.
-    apart = inputs is not None or format.extras(rows, columns)
+    guesses = inputs is None and is_worth_guessing(format, rows)
+    apart = guesses or inputs is not None or format.extras(rows, columns)
     matrices = weight.reshape(-1, rows, columns) if apart else weight.reshape(1, -1, columns)
     seen = inputs or [Inputs(None)] * len(matrices)
     with torch.autocast(weight.device.type, enabled=False):
-        fits = [_fit_matrix(*pair, format, one_scale) for pair in zip(matrices, seen, strict=True)]
+        fits = [
+            _fit_matrix(*pair, format, one_scale, guesses)
+            for pair in zip(matrices, seen, strict=True)
+        ]
 
     extras = {name: torch.stack([fit.extras[name] for fit in fits]) for name in fits[0].extras}
     if format.static:  # one range for the stack: calibration may never have reached some experts
@@ -52,8 +57,11 @@ def fit_weight(
     )
 
 
-def _fit_matrix(matrix: Tensor, inputs: Inputs, format: WeightFormat, one_scale: bool) -> Coded:
-    importance, moments = inputs.importance(), inputs.damped_moments()
+def _fit_matrix(
+    matrix: Tensor, inputs: Inputs, format: WeightFormat, one_scale: bool, guesses: bool
+) -> Coded:
+    importance = guessed_importance(matrix) if guesses else inputs.importance()
+    moments = inputs.damped_moments()
     scaler = Scaler(format, format.grid)
     extras: dict[str, Tensor] = {}
     if format.rotation:
