@@ -1,7 +1,7 @@
 """Elementwise modes on four million elements, beside torch's ways of doing the same."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -55,7 +55,7 @@ def _quantized(seconds: float) -> Iterator[Result]:
         figures = {
             name: {"inexact": float((c != exact).float().mean())} for name, c in codes.items()
         }
-        times = _milliseconds({**works, "bitlathe": work}, seconds)
+        times = median_seconds({**works, "bitlathe": work}, seconds)
         yield against_first(f"{mode}, quint8", MILLISECONDS, times, figures, skipped)
 
 
@@ -79,8 +79,4 @@ def _bool_valued(work: str, mode: str, operands: tuple[Tensor, ...], seconds: fl
         "torch": partial(getattr(torch, mode), *operands),
         "bitlathe": partial(bl.ops.elementwise, mode, *operands),
     }
-    return against_first(work, MILLISECONDS, _milliseconds(works, seconds))
-
-
-def _milliseconds(works: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    return {name: time * 1e3 for name, time in median_seconds(works, seconds).items()}
+    return against_first(work, MILLISECONDS, median_seconds(works, seconds))

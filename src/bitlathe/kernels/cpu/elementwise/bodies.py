@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import torch
+
 from bitlathe.formats.qtypes import CodeType
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
@@ -16,17 +18,29 @@ INPUTS = ("x", "y", "z")
 # `settings` points to what this call tells its body, such as scales or a table's address.
 CHUNK = Arguments("count", "settings", "out", *INPUTS)
 
+_LINE_BYTES, _AHEAD_BYTES = 64, 2048
+
 
 def block_lanes(v: Builder) -> int:
     """A register of bytes. As floats they are four independent chains of arithmetic."""
     return v.lanes(U8)
 
 
+def whole_blocks(v: Builder, count: Value) -> Value:
+    """How many elements a body reads and writes when it is asked for `count`."""
+    return count + (block_lanes(v) - 1) & -block_lanes(v)
+
+
 def each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., Value]) -> None:
     out, lanes = CHUNK.pointer(v, "out", lane_type(problem.output)), block_lanes(v)
-    inputs = [CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS]
+    inputs = [CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS[: problem.operands]]
+    # Long arithmetic keeps the processor from reaching ahead for wide elements by itself.
+    wide = [x for x in (*inputs, out) if x.type.size > 1 and problem.output != torch.bool]
     with v.loop(0, CHUNK.integer(v, "count"), lanes) as i:
-        (out + i).store(compute(*((x + i).load(lanes) for x in inputs[: problem.operands])))
+        for stream in wide:
+            for line in range(0, lanes * stream.type.size, _LINE_BYTES):
+                ((stream + i).view(U8) + (_AHEAD_BYTES + line)).prefetch()
+        (out + i).store(compute(*((x + i).load(lanes) for x in inputs)))
 
 
 def _to_floats(values: Value) -> Value:

@@ -11,7 +11,8 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import I64, U8, Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.elementwise.bodies import CHUNK, INPUTS, block_lanes
+from bitlathe.kernels.cpu.elementwise.bodies import CHUNK, INPUTS, whole_blocks
+from bitlathe.kernels.cpu.elementwise.gather import dense_operand
 from bitlathe.kernels.cpu.elementwise.storage import Storage
 from bitlathe.kernels.cpu.elementwise.walk import Walk
 
@@ -62,9 +63,9 @@ def generate(traffic: Traffic, v: Builder) -> None:
             source = Storage(ARGUMENTS.pointer(v, name, traffic.input), traffic.packed_input)
             buffer = (scratch + index * _BUFFER_BYTES).view(traffic.input)
             pass_on(
-                name, _dense(v, source, Walk(within_block(f"{name}_walk")), first, count, buffer)
+                name, dense_operand(v, source, Walk(within_block(f"{name}_walk")), first, count, buffer)
             )
-        in_place = count.equals(_whole_blocks(v, count)) & int(not out.is_packed)
+        in_place = count.equals(whole_blocks(v, count)) & int(not out.is_packed)
         pass_on("out", v.select(in_place, (out.start + first).address, scratch.address))
         pass_on("count", count)
         v.write(
@@ -72,62 +73,6 @@ def generate(traffic: Traffic, v: Builder) -> None:
         )
         with v.when(~in_place):
             _write_rows(v, scratch.view(traffic.output), count, out, slot, columns)
-
-
-def _whole_blocks(v: Builder, count: Value) -> Value:
-    return count + (block_lanes(v) - 1) & -block_lanes(v)
-
-
-def _dense(
-    v: Builder, source: Storage, walk: Walk, first: Value, count: Value, buffer: Pointer
-) -> Value:
-    """The address of the operands of outputs `first` to `first + count`, one after another."""
-    address, done = v.variable(buffer.address), v.variable(v.index(0))
-    columns, step = walk.length(0), walk.stride(0)
-    with v.repeat(lambda: done.value < count):
-        row, column, offset = map(v.variable, walk.locate(first + done.value))
-        if not source.is_packed:
-            is_one_run = step.equals(1) & (column.value + _whole_blocks(v, count) <= columns)
-            with v.when(is_one_run & done.value.equals(0)):
-                address.value = (source.start + (offset.value + column.value)).address
-                done.value = count
-        with v.repeat(lambda: (done.value < count) & (row.value < walk.length(1))):
-            length = v.minimum(columns - column.value, count - done.value)
-            start = offset.value + column.value * step
-            _read_run(v, source, start, step, length, walk.extent, buffer + done.value)
-            done.value += length
-            row.value += 1
-            column.value = v.index(0)
-            offset.value += walk.stride(1)
-    return address.value
-
-
-def _read_run(
-    v: Builder,
-    source: Storage,
-    start: Value,
-    step: Value,
-    length: Value,
-    extent: Value,
-    to: Pointer,
-) -> None:
-    """It may write up to a vector more than `length`, which the next run overwrites."""
-    lanes, done = v.lanes(to.type), v.variable(v.index(0))
-    with v.when(step.equals(0)):
-        repeated = v.broadcast(source.read(start), lanes)
-        with v.loop(0, length, lanes) as i:
-            (to + i).store(repeated)
-        done.value = length
-    with v.when(step.equals(1)):
-        if source.is_packed:  # vectors start on a byte
-            to.store(source.read(start))
-            done.value = start & 1
-        stop = v.minimum(length, extent - start - (lanes - 1))
-        with v.repeat(lambda: done.value < stop):
-            (to + done.value).store(source.read(start + done.value, lanes))
-            done.value += lanes
-    with v.loop(done.value, length) as i:
-        (to + i).store(source.read(start + i * step))
 
 
 def _write_rows(
