@@ -33,7 +33,9 @@ def whole_blocks(v: Builder, count: Value) -> Value:
 
 def each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., Value]) -> None:
     out, lanes = CHUNK.pointer(v, "out", lane_type(problem.output)), block_lanes(v)
-    inputs = [CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS[: problem.operands]]
+    inputs = [
+        CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS[: problem.operands]
+    ]
     # Long arithmetic keeps the processor from reaching ahead for wide elements by itself.
     wide = [x for x in (*inputs, out) if x.type.size > 1 and problem.output != torch.bool]
     with v.loop(0, CHUNK.integer(v, "count"), lanes) as i:

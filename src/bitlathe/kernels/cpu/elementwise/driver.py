@@ -63,7 +63,8 @@ def generate(traffic: Traffic, v: Builder) -> None:
             source = Storage(ARGUMENTS.pointer(v, name, traffic.input), traffic.packed_input)
             buffer = (scratch + index * _BUFFER_BYTES).view(traffic.input)
             pass_on(
-                name, dense_operand(v, source, Walk(within_block(f"{name}_walk")), first, count, buffer)
+                name,
+                dense_operand(v, source, Walk(within_block(f"{name}_walk")), first, count, buffer),
             )
         in_place = count.equals(whole_blocks(v, count)) & int(not out.is_packed)
         pass_on("out", v.select(in_place, (out.start + first).address, scratch.address))
