@@ -1,13 +1,11 @@
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from typer.testing import CliRunner
 
 from bitlathe.bench import comparison, timing
 from bitlathe.cli import app
-
-SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+from support.tiny_llama import SIZES, byte_tokenizer, tiny_llama
 
 
 @pytest.fixture(autouse=True)
@@ -48,16 +46,7 @@ def refusal(cli):
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    """One token for each byte."""
-    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
-    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        eos_token="<end>",
-        chat_template="Q: {{ messages[0].content }} A:",
-    )
+    return byte_tokenizer()
 
 
 @pytest.fixture(scope="session")
@@ -73,13 +62,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def make_llama():
-    def make(**changes):
-        torch.manual_seed(0)
-        settings = {"vocab_size": 257, "max_position_embeddings": 64, "eos_token_id": 256}
-        config = transformers.LlamaConfig(num_attention_heads=2, **(SIZES | settings | changes))
-        return transformers.LlamaForCausalLM(config)
-
-    return make
+    return tiny_llama
 
 
 @pytest.fixture(scope="session")
