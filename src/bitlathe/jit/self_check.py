@@ -33,6 +33,7 @@ _OPERANDS: dict[str, Callable[[Draw], tuple[Value, ...]]] = {
     "dot2_words": lambda draw: (draw(I32), draw(I16), draw(I16)),
     "dot2_bytes": lambda draw: (draw(I16), draw(U8) & 127, draw(I8)),
     "dot4_unsigned": lambda draw: (draw(I32), draw(U8), draw(I8)),
+    "dot4_paired": lambda draw: (draw(I32), draw(U8), draw(I8) >> 1),
     "dot4_signed": lambda draw: (draw(I32), draw(I8), draw(I8)),
     "dot8_square": lambda draw: (draw(I32), draw(U8), draw(I8)),
     "look_up_bytes": lambda draw: (draw(U8).shuffle(range(16)), draw(U8) & 15),

@@ -36,5 +36,8 @@ AVX2 = SSE42.extended(
     },
     vector_bits=256,
     # Integer products need registers for their products too: six rows would spill.
-    tiles={"dot2_bytes": Tile(4, 16), "dot2_words": Tile(4, 16), "multiply_add": Tile(6, 16)},
+    tiles={
+        **dict.fromkeys(("dot2_bytes", "dot4_paired", "dot2_words"), Tile(4, 16)),
+        "multiply_add": Tile(6, 16),
+    },
 )

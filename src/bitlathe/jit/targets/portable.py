@@ -116,6 +116,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "dot2_bytes": dot2_bytes,
     "dot4_unsigned": dot4,
     "dot4_signed": dot4,
+    "dot4_paired": dot4,  # as unsigned, if each aligned pair of the I8 sums to within +-128
     "dot8_square": dot8_square,
     "multiply_add": multiply_add,
     "look_up_bytes": look_up_bytes,

@@ -4,6 +4,7 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets.common import byte_shuffle, pinned_in
 from bitlathe.jit.targets.portable import PORTABLE
 from bitlathe.jit.targets.target import Primitive, Tile
+from bitlathe.jit.types import I16
 from bitlathe.jit.values import Value
 
 
@@ -19,15 +20,22 @@ def multiply_then_add(intrinsic: str) -> Primitive:
     return dot
 
 
+def dot4_paired(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
+    """A pair's products come to at most 255 * 128, so `pmaddubsw` does not saturate."""
+    zeros, ones = (v.constant(number, I16, 2 * sums.lanes) for number in (0, 1))
+    return v.primitive("dot2_words", sums, v.primitive("dot2_bytes", zeros, unsigned, signed), ones)
+
+
 SSE42 = PORTABLE.extended(
     "sse42",
     {"sse3", "ssse3", "sse4.1", "sse4.2"},
     {
         "dot2_words": multiply_then_add("sse2.pmadd.wd"),
         "dot2_bytes": multiply_then_add("ssse3.pmadd.ub.sw.128"),
+        "dot4_paired": dot4_paired,
         "look_up_bytes": byte_shuffle("llvm.x86.ssse3.pshuf.b.128", 16),
         "pin": pinned_in("x"),
     },
     architecture="x86_64",
-    tiles=dict.fromkeys(("dot2_bytes", "dot2_words", "multiply_add"), Tile(2, 16)),
+    tiles=dict.fromkeys(("dot2_bytes", "dot4_paired", "dot2_words", "multiply_add"), Tile(2, 16)),
 )
