@@ -62,6 +62,13 @@ def _embedding() -> Tensor:
     return bl.ops.embedding(torch.tensor([39, 0, 17]), table)
 
 
+def _elementwise(mode: str) -> Tensor:
+    """Scales that make near-ties, a broadcast operand and a tail."""
+    x = bl.QType("qint8", 0.02).quantize(torch.randn(9, 67))
+    y = bl.QType("qint8", 0.03).quantize(torch.randn(67))
+    return bl.ops.elementwise(mode, x, y, out_type=bl.QType("quint8", 0.06, 128)).codes
+
+
 def _int8_gemm() -> Tensor:
     a, b = torch.randint(-128, 128, (2, 21, 700), dtype=torch.int8)
     return torch.as_tensor(bl.blas.gemm(a, b.T))
@@ -77,6 +84,8 @@ CASES = [
     Case("linear, int4 x int8", partial(_linear, "int4", "int8_grouped", torch.float32), 1e-5),
     Case("linear, int8 x bf16", partial(_linear, "int8", "dequantize", torch.bfloat16), 2**-7),
     Case("embedding", _embedding, 2**-10),
+    Case("elementwise, add", partial(_elementwise, "add"), 0),
+    Case("elementwise, log_sum_exp", partial(_elementwise, "log_sum_exp"), 1 / 128),
     Case("blas, int8 gemm", _int8_gemm, 0),
     Case("blas, f16 dot", _half_dots, 2**-10),
 ]

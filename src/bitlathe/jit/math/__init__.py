@@ -2,7 +2,7 @@
 
 Each is plain vector arithmetic, with no table and no library call, and a lane's result depends on
 no other lane. Infinities, NaN, signed zeros and subnormals are treated as C treats them.
-`tools/fit_polynomials.py` derives the coefficients.
+`scripts/fit_polynomials.py` derives the coefficients.
 """
 
 from bitlathe.jit.math.error_function import erf, erfc, erfcinv, erfinv
