@@ -1,0 +1,1 @@
+"""Triton kernels. `candidates.py` lists them, and imports Triton only when one is chosen."""
