@@ -110,7 +110,8 @@ def test_channels_last_gives_the_same_bits(channels, data):
     [
         bl.Scheme("int4"),
         bl.Scheme("uint8", matmul="int8", group_size=64),
-        bl.Scheme("int5", matmul="dequantize", group_size=24),
+        bl.Scheme("fp8", matmul="fp8", group_size=24),
+        bl.Scheme("int8", hadamard=True, svd_rank=4),
     ],
     ids=str,
 )
@@ -120,12 +121,23 @@ def test_formats_and_routes_follow_the_reference(scheme):
         assert "patches" in kernel_of(layer, x)
         with bl.limit_isa("reference"):
             expected = layer(x)
-        assert error(layer(x), expected) < 2e-6
+        assert error(layer(x), expected) < (1e-4 if scheme.hadamard else 2e-6)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(4, 4), (1, 2)])
-def test_narrow_groups_take_a_lane_each(inputs, outputs):
-    layer = bl.quantize(nn.Conv2d(9 * inputs, 9 * outputs, 3, groups=9), "int4")
+def test_static_scales_come_from_calibration():
+    layer, x = nn.Conv2d(32, 24, 3), torch.randn(2, 32, 6, 9)
+    static = bl.quantize(layer, bl.Scheme(static=True), calibration=[x])
+    assert error(static(x), layer(x)) < 0.02
+    torch.testing.assert_close(
+        static(x * 100), static((x * 100).clamp(-x.abs().max(), x.abs().max()))
+    )
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "rank"), [(4, 4, 0), (1, 2, 2)])
+def test_narrow_groups_take_a_lane_each(inputs, outputs, rank):
+    layer = bl.quantize(
+        nn.Conv2d(9 * inputs, 9 * outputs, 3, groups=9), bl.Scheme("int4", svd_rank=rank)
+    )
     x = torch.randn(2, 9 * inputs, 11, 12)
     assert "narrow" in kernel_of(layer, x)
     assert error(layer(guarded(x)), bl.dequantize(layer)(x)) < 2e-6

@@ -1,15 +1,18 @@
 """The candidates for convolutions with quantized filters."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from bitlathe.dispatch import Candidate, OneOf, Requirement, Table
 from bitlathe.formats.panels import BLOCK, PANEL
 from bitlathe.formats.routes import ROUTES, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit.targets import TARGETS, Target
-from bitlathe.jit.types import TYPE_OF
+from bitlathe.jit.types import F32, TYPE_OF
 from bitlathe.kernels.conv_geometry import Geometry, by
 from bitlathe.kernels.conv_problems import Conv2dProblem, ConvKernel, ConvProblem
 from bitlathe.kernels.cpu.conv.binding import Generator, Launch
@@ -19,6 +22,8 @@ from bitlathe.kernels.cpu.conv.plan import Block
 from bitlathe.kernels.cpu.conv.winograd import Winograd
 from bitlathe.kernels.cpu.products import WORDS, Arithmetic, Product, products_of
 from bitlathe.kernels.linear import settle_route
+from bitlathe.kernels.lookup import DEQUANTIZE
+from bitlathe.kernels.problems import LookupProblem
 from bitlathe.kernels.reference import conv as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
 
@@ -41,8 +46,8 @@ class SuitsWinograd:
             return "needs stride and dilation 1, not transposed"
         if not problem.automatic:
             return f"route {problem.route.name} rounds patches, not transformed tiles"
-        if weights.group is not None or weights.offset:
-            return f"weights are {weights}; needs signed integers with one scale for each output"
+        if not weights.is_plain or weights.static or weights.group or weights.offset:
+            return f"weights are {weights}; needs plain signed codes with a scale for each output"
         if geometry.inputs % BLOCK or (geometry.groups > 1 and geometry.outputs % (4 * PANEL)):
             return f"needs inputs in multiples of {BLOCK}, and groups' outputs of {4 * PANEL}"
         return None
@@ -54,7 +59,8 @@ def _block(problem: ConvProblem) -> Block:
 
 def narrow(problem: ConvProblem) -> Narrow:
     type, geometry = TYPE_OF[problem.dtype], problem.geometry
-    return Narrow(problem.weights, (type, type), _block(problem), geometry.inputs, geometry.outputs)
+    weights = None if problem.weights.is_refined else problem.weights
+    return Narrow(weights, (type, type), _block(problem), geometry.inputs, geometry.outputs)
 
 
 def winograd(problem: ConvProblem) -> Winograd:
@@ -63,14 +69,38 @@ def winograd(problem: ConvProblem) -> Winograd:
 
 def patches(product: Product, problem: ConvProblem) -> Patches:
     geometry, arithmetic = problem.geometry, Arithmetic(problem.weights, problem.route, product)
-    skips_zeros = geometry.transposed and max(geometry.stride) > 1
+    # A rotation or a low-rank term mixes the zeros with the other columns.
+    skips_zeros = (
+        geometry.transposed and max(geometry.stride) > 1 and not problem.weights.is_refined
+    )
     return Patches(arithmetic, TYPE_OF[problem.dtype], _block(problem), skips_zeros)
 
 
 def _launch(
     target: Target, generator: Callable[[ConvProblem], Generator], problem: ConvProblem
 ) -> ConvKernel:
-    return Launch.of(generator(problem), target, problem.geometry)
+    made = generator(problem)
+    launch = Launch.of(made, target, problem.geometry)
+    if isinstance(made, Narrow) and made.weights is None:
+        return _decoding_first(made, launch, target, problem)
+    return launch
+
+
+def _decoding_first(
+    made: Narrow, launch: Launch, target: Target, problem: ConvProblem
+) -> ConvKernel:
+    """A narrow filter is small, so a rotation or a low-rank term is simply worked into a copy."""
+    geometry, layout = problem.geometry, problem.layout
+    _, decode = DEQUANTIZE.choose(LookupProblem(problem.weights, torch.float32, problem.device))
+    outputs, columns = range(0, layout.rows * layout.columns, layout.columns), range(layout.columns)
+    pack = replace(made, types=(F32, F32)).packer(target, geometry, [*outputs], [*columns])
+
+    def run(x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        floats = buffer.new_empty(layout.shape, dtype=torch.float32)
+        decode(layout, buffer, None, floats)
+        launch(x, pack(floats), bias, out)
+
+    return run
 
 
 def _generated() -> Iterator[Candidate[ConvProblem, ConvKernel]]:

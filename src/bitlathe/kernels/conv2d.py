@@ -1,5 +1,6 @@
 """The candidates for `conv2d`: six first-layer variants, then the general kernels."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,14 +9,13 @@ import torch
 from torch import Tensor
 
 from bitlathe.dispatch import Candidate, OneOf, Requirement, Table
-from bitlathe.formats.panels import PANEL
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import I8, TYPE_OF, Type
 from bitlathe.kernels.conv import NarrowGroups
 from bitlathe.kernels.conv_geometry import by
 from bitlathe.kernels.conv_problems import ACTIVATIONS, RESULTS, Conv2dKernel, Conv2dProblem, Scales
 from bitlathe.kernels.cpu.conv.binding import Launch
-from bitlathe.kernels.cpu.conv.direct import Direct, Packing, product_for
+from bitlathe.kernels.cpu.conv.direct import Direct, product_for
 from bitlathe.kernels.cpu.conv.fused import Fused, as_operand
 from bitlathe.kernels.cpu.conv.narrow import Narrow
 from bitlathe.kernels.reference import conv2d as reference
@@ -96,28 +96,31 @@ def _types(problem: Conv2dProblem) -> tuple[tuple[Type, Type], Fused]:
 
 
 def _direct(target: Target, problem: Conv2dProblem) -> Conv2dKernel:
-    (types, fused), (source, result), geometry = _types(problem), problem.layouts, problem.geometry
+    (types, fused), (source, result) = _types(problem), problem.layouts
     direct = Direct(product_for(target, types[0]), types, (source.block, result.block), fused)
-    return partial(_run, Launch.of(direct, target, geometry), direct.packing(target, geometry))
+    return _bind(direct, target, problem)
 
 
 def _narrow(target: Target, problem: Conv2dProblem) -> Conv2dKernel:
     (types, fused), geometry = _types(problem), problem.geometry
     narrow = Narrow(None, types, problem.layouts[1].block, geometry.inputs, geometry.outputs, fused)
-    packing = Packing(torch.int32 if types[0].is_signed else torch.float32, groups=1, width=PANEL)
-    return partial(_run, Launch.of(narrow, target, geometry), packing)
+    return _bind(narrow, target, problem)
 
 
-def _run(
-    launch: Launch,
-    pack: Packing,
-    x: Tensor,
-    filter: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    scales: Scales,
-) -> None:
-    launch(x, pack(filter), bias, out, as_operand(scales))
+def _bind(generator: Direct | Narrow, target: Target, problem: Conv2dProblem) -> Conv2dKernel:
+    shape = problem.filter_shape
+    offsets = problem.plain_filter(torch.arange(math.prod(shape), device="cpu").view(shape))
+    outputs, columns = (
+        offsets[:, 0, 0, 0] - offsets[0, 0, 0, 0],
+        offsets[0].movedim(0, -1).flatten(),
+    )
+    pack = generator.packer(target, problem.geometry, outputs.tolist(), columns.tolist())
+    launch = Launch.of(generator, target, problem.geometry)
+
+    def run(x: Tensor, filter: Tensor, bias: Tensor | None, out: Tensor, scales: Scales) -> None:
+        launch(x, pack(filter), bias, out, as_operand(scales))
+
+    return run
 
 
 def _generated() -> Iterator[Candidate[Conv2dProblem, Conv2dKernel]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bitlathe.formats.blocked import LAYOUTS, Form, Layout
 from bitlathe.formats.names import dtype_name
+from bitlathe.formats.panels import Panels
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.kernels.conv_geometry import Geometry
@@ -28,6 +29,10 @@ class ConvProblem:
     dtype: torch.dtype  # of the input, the bias and the output
     device: str
     channels_last: bool  # both the input and the output
+
+    @property
+    def layout(self) -> Panels:
+        return Panels(self.weights, (self.geometry.output_shape[1], self.geometry.columns))
 
     def __str__(self) -> str:
         return (
@@ -56,6 +61,7 @@ class Conv2dProblem:
     geometry: Geometry
     layout: str
     form: Form
+    filter_shape: tuple[int, ...]
     type: str  # a key of RESULTS
     activation: str
     flip: bool
@@ -66,6 +72,11 @@ class Conv2dProblem:
     def layouts(self) -> tuple[Layout, Layout]:
         """Of the input and the output."""
         return LAYOUTS["nchw" if self.form == "hybrid" else self.layout], LAYOUTS[self.layout]
+
+    def plain_filter(self, filter: Tensor) -> Tensor:
+        """What torch's convolution would take in its place."""
+        plain = LAYOUTS[self.layout].plain_filter(filter, self.form)
+        return plain.flip(2, 3) if self.flip else plain
 
     def __str__(self) -> str:
         return (
@@ -81,5 +92,5 @@ class Scales(NamedTuple):
     output: float = 1.0
 
 
-# (x, the plain filter with any flip done and any strides, bias, out, scales)
+# (x, filter, bias, out, scales)
 Conv2dKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor, Scales], None]

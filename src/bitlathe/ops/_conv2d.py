@@ -1,5 +1,6 @@
 """A 2-D convolution of plain or quantized tensors, in channel-blocked layouts too."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from bitlathe.kernels.conv2d import CONV2D
 from bitlathe.kernels.conv_geometry import Geometry, by
 from bitlathe.kernels.conv_problems import ACTIVATIONS, RESULTS, Conv2dProblem, Scales
 from bitlathe.kernels.reference.conv2d import convolve
-from bitlathe.ops._conv_layouts import filter_form, numbers_of, plain_shape
-from bitlathe.ops._conv_settings import Settings, Sizes
+from bitlathe.ops._conv_layouts import Shape, filter_form, numbers_of, plain_shape
+from bitlathe.ops._conv_settings import Settings, Sizes, per_axis
 from bitlathe.ops._operands import is_observed, is_plain, require_device
 from bitlathe.ops._qtensor import QTensor, QType, grid_of
 
@@ -46,40 +47,49 @@ def conv2d(
         layout: `"nchw"`, `"nchw44"`, `"nchw44_dot"` or `"nchw88"`.
         flip: Reverse the filter along both axes, for a true convolution.
     """
-    own = look_up("layout", layout, LAYOUTS)
-    look_up("activation", activation, dict.fromkeys(ACTIVATIONS))
-    image, filter = numbers_of("input", x), numbers_of("filter", w)
-    shift = None if bias is None else numbers_of("bias", bias)
+    image, filter = numbers_of("input", x).contiguous(), numbers_of("filter", w).contiguous()
+    shift = None if bias is None else numbers_of("bias", bias).contiguous()
     type, scales = _common_type(x, w, bias), _scales(x, w, bias, out_type)
     for role, tensor in (("input", image), ("bias", shift)):
         if tensor is not None:
             require_device(role, tensor, filter.device)
-
-    form = filter_form(filter, own, groups)
-    plain = own.plain_filter(filter, form)
-    settings = Settings.of(plain.shape[2:], stride, padding, dilation, groups)
-    geometry = _geometry(image, filter, plain, own, form, settings)
-    full_bias = shift is not None and _is_full_bias(shift, own, geometry)
-    tensors = [
-        image.contiguous(),
-        plain.flip(2, 3) if flip else plain,
-        shift if shift is None else shift.contiguous(),
-    ]
-    problem = Conv2dProblem(
-        geometry,
-        layout,
-        form,
-        type,
-        activation,
-        bool(flip),
-        full_bias,
-        _place(image, filter, shift),
+    look_up("layout", layout, LAYOUTS)
+    look_up("activation", activation, dict.fromkeys(ACTIVATIONS))
+    sizes = (
+        per_axis("stride", stride, 2),
+        per_axis("padding", padding, 2, least=0),
+        per_axis("dilation", dilation, 2),
+        per_axis("groups", groups, 1)[0],
     )
+    shapes = image.shape, filter.shape, None if shift is None else shift.shape
+    place = _place(image, filter, shift)
+    problem = _describe(*shapes, sizes, layout, type, activation, bool(flip), place)
+    tensors = image, filter, shift
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         out = _Recorded.apply(problem, scales, *tensors)  # type: ignore[no-untyped-call]
     else:
         out = _run(problem, scales, *tensors)
     return out if out_type is None else QTensor(out, out_type)
+
+
+@lru_cache(maxsize=1024)
+def _describe(
+    image: Shape,
+    filter: Shape,
+    bias: Shape | None,
+    sizes: tuple[Shape, Shape, Shape, int],
+    layout: str,
+    type: str,
+    activation: str,
+    flip: bool,
+    place: str,
+) -> Conv2dProblem:
+    own = LAYOUTS[layout]
+    form = filter_form(filter, own, groups=sizes[-1])
+    plain = own.plain_filter(torch.empty(filter, device="meta"), form).shape
+    geometry = _geometry(image, filter, plain, own, form, Settings.of(plain[2:], *sizes))
+    full_bias = bias is not None and _is_full_bias(bias, own, geometry)
+    return Conv2dProblem(geometry, layout, form, filter, type, activation, flip, full_bias, place)
 
 
 def _run(problem: Conv2dProblem, scales: Scales, x: Any, filter: Any, bias: Any) -> Tensor:
@@ -116,7 +126,7 @@ def _place(*tensors: Tensor | None) -> str:
     """The device; but generated code cannot read what has no memory, or is being traced."""
     present = [tensor for tensor in tensors if tensor is not None]
     device = present[0].device.type
-    readable = not is_observed() and all(is_plain(t.contiguous()) or not t.numel() for t in present)
+    readable = not is_observed() and all(is_plain(t) or not t.numel() for t in present)
     return device if readable else f"{device} without plain memory"
 
 
@@ -144,8 +154,7 @@ def _scales(x: object, w: object, bias: object, out_type: QType | None) -> Scale
     output = grid_of("out_type", out_type)
     if output.codes.name != "qint8":
         raise UnsupportedError(f"out_type is {output.codes}; it must be qint8")
-    product = x.qtype.scale * w.qtype.scale
-    expected = QType("qint32", product).scale
+    expected = _product(x.qtype.scale, w.qtype.scale)
     given = bias.qtype.scale if isinstance(bias, QTensor) else expected
     if abs(given - expected) >= min(_SCALE_GAP, _RELATIVE_SCALE_GAP * expected):
         raise ValueError(
@@ -155,34 +164,37 @@ def _scales(x: object, w: object, bias: object, out_type: QType | None) -> Scale
     return Scales(given, output.scale)
 
 
+@lru_cache(maxsize=1024)
+def _product(a: float, b: float) -> float:
+    return QType("qint32", a * b).scale  # rounded to float32, and checked
+
+
 def _geometry(
-    image: Tensor, filter: Tensor, plain: Tensor, layout: Layout, form: Form, settings: Settings
+    image: Shape, filter: Shape, plain: Shape, layout: Layout, form: Form, settings: Settings
 ) -> Geometry:
-    (outputs, inputs), groups = plain.shape[:2], settings.groups
-    described = f"the {form} filter has shape {list(filter.shape)}"
-    own_groups = {"dense": 1, "grouped": len(filter), "depthwise": outputs}.get(form, groups)
+    (outputs, inputs), groups = plain[:2], settings.groups
+    described = f"the {form} filter has shape {list(filter)}"
+    own_groups = {"dense": 1, "grouped": filter[0], "depthwise": outputs}.get(form, groups)
     if groups != own_groups:
         raise ValueError(f"{described}, so groups must be {own_groups}, not {groups}")
     if outputs % groups:
         raise ValueError(
             f"{described}; its {outputs} outputs must be a multiple of groups={groups}"
         )
-    if form == "hybrid" and image.dim() != 4:
-        raise ValueError(
-            f"the input has shape {list(image.shape)}; a hybrid filter needs [N, C, H, W]"
-        )
+    if form == "hybrid" and len(image) != 4:
+        raise ValueError(f"the input has shape {list(image)}; a hybrid filter needs [N, C, H, W]")
     if form not in ("plain", "hybrid") and max(settings.dilation) > 1:
         raise ValueError(f"dilation is {by(settings.dilation)}; {layout.name} allows only 1")
     shape = plain_shape("input", image, LAYOUTS["nchw"] if form == "hybrid" else layout)
     return settings.geometry(shape, inputs, outputs // groups)
 
 
-def _is_full_bias(bias: Tensor, layout: Layout, geometry: Geometry) -> bool:
+def _is_full_bias(bias: Shape, layout: Layout, geometry: Geometry) -> bool:
     channels = geometry.output_shape[1]
     per_channel, full = map(layout.image_shape, ((1, channels, 1, 1), geometry.output_shape))
-    if bias.shape not in ((channels,), per_channel, full):
+    if bias not in ((channels,), per_channel, full):
         raise ValueError(
-            f"the bias has shape {list(bias.shape)}; it must be [{channels}] or "
+            f"the bias has shape {list(bias)}; it must be [{channels}] or "
             f"{list(per_channel)} for each channel, or the output's {list(full)}"
         )
-    return bias.shape not in ((channels,), per_channel)
+    return bias not in ((channels,), per_channel)

@@ -12,6 +12,7 @@ from bitlathe.ops._conv_settings import per_axis
 from bitlathe.ops._qtensor import QTensor
 
 Operand = TypeVar("Operand", Tensor, QTensor)
+Shape = tuple[int, ...]
 
 
 def to_layout(x: Operand, layout: str) -> Operand:
@@ -29,7 +30,7 @@ def to_layout(x: Operand, layout: str) -> Operand:
 def from_layout(x: Operand, layout: str) -> Operand:
     """The inverse of `to_layout`."""
     own = look_up("layout", layout, LAYOUTS)
-    plain_shape("image", numbers_of("image", x), own)
+    plain_shape("image", numbers_of("image", x).shape, own)
     return _rearranged(x, own.plain_image)
 
 
@@ -67,7 +68,7 @@ def filter_to_layout(
 def filter_from_layout(w: Operand, layout: str, groups: int = 1) -> Operand:
     """The inverse of `filter_to_layout`."""
     own = look_up("layout", layout, LAYOUTS)
-    form = filter_form(numbers_of("filter", w), own, groups)
+    form = filter_form(numbers_of("filter", w).shape, own, groups)
     return _rearranged(w, lambda blocked: own.plain_filter(blocked, form))
 
 
@@ -75,23 +76,21 @@ def numbers_of(role: str, operand: object) -> Tensor:
     return operand.codes if isinstance(operand, QTensor) else dense(f"the {role}", operand)
 
 
-def plain_shape(role: str, image: Tensor, layout: Layout) -> tuple[int, ...]:
+def plain_shape(role: str, image: Shape, layout: Layout) -> Shape:
     """`[N, C, H, W]` of an image that must be in this layout."""
     block = layout.block
-    if image.dim() < 4 or image.shape[4:] != ((block,) if block > 1 else ()):
+    if len(image) < 4 or image[4:] != ((block,) if block > 1 else ()):
         expected = f"[N, C/{block}, H, W, {block}]" if block > 1 else "[N, C, H, W]"
-        raise ValueError(
-            f"the {role} has shape {list(image.shape)}; {layout.name} needs {expected}"
-        )
-    batch, blocks, height, width = image.shape[:4]
+        raise ValueError(f"the {role} has shape {list(image)}; {layout.name} needs {expected}")
+    batch, blocks, height, width = image[:4]
     return batch, blocks * block, height, width
 
 
-def filter_form(filter: Tensor, layout: Layout, groups: int) -> Form:
-    form = layout.form_of(tuple(filter.shape), groups)
+def filter_form(filter: Shape, layout: Layout, groups: int) -> Form:
+    form = layout.form_of(filter, groups)
     if form is None:
         forms = ", or ".join(f"{shape} ({name})" for name, shape in layout.filter_shapes().items())
-        raise ValueError(f"the filter has shape {list(filter.shape)}; {layout.name} needs {forms}")
+        raise ValueError(f"the filter has shape {list(filter)}; {layout.name} needs {forms}")
     return form
 
 

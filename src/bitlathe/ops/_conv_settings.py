@@ -88,6 +88,8 @@ class Settings(NamedTuple):
 
 
 def per_axis(name: str, sizes: Sizes, rank: int, least: int = 1) -> tuple[int, ...]:
+    if type(sizes) is int and least <= sizes <= LARGEST_SETTING:
+        return (sizes,) * rank
     each = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
     whole = all(hasattr(n, "__index__") and least <= n <= LARGEST_SETTING for n in each)
     if not whole or len(each) not in (1, rank):

@@ -214,6 +214,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(buffer)
 
 
+def _run_batched(info: Any, axes: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    """The rule for `vmap`: a batch of inputs is only more samples."""
+    if axes[0] is None or axes[1] is not None or axes[2] is not None:
+        raise NotImplementedError("vmap over a quantized convolution can batch only its input")
+    samples = x.movedim(axes[0], 0)
+    return CONVOLUTION_OP(samples.flatten(0, 1), *rest).unflatten(0, samples.shape[:2]), 0
+
+
 CONVOLUTION_OP = define(
     "convolution(Tensor x, Tensor weight, Tensor? bias, str description, int[] taps, int[] stride, "
     "int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups) -> Tensor",
@@ -223,3 +231,4 @@ CONVOLUTION_OP = define(
 torch.library.register_autograd(
     CONVOLUTION_OP, lambda ctx, dy: _gradients(ctx, dy, *ctx.saved_tensors), setup_context=_remember
 )
+torch.library.register_vmap(CONVOLUTION_OP, _run_batched)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bitlathe.formats.panels import Panels
+from bitlathe.formats.filters import as_filter
+from bitlathe.formats.weights import Coded
 from bitlathe.kernels.conv_geometry import Geometry
 from bitlathe.kernels.conv_problems import ConvKernel, ConvProblem
-from bitlathe.kernels.reference.linear import round_activations
+from bitlathe.kernels.reference.linear import multiply
 
 _GATHERED_AT_ONCE = 1 << 20  # elements of patches
 
@@ -40,18 +41,51 @@ def patches(x: Tensor, geometry: Geometry) -> Tensor:
     return grouped.movedim(-2, 1 + len(geometry.axes))
 
 
-def run(problem: ConvProblem, x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _by_patches(problem: ConvProblem, x: Tensor, matrix: Coded) -> Tensor:
     geometry, rank = problem.geometry, len(problem.geometry.axes)
-    layout = Panels(problem.weights, (geometry.groups * geometry.outputs, geometry.columns))
-    matrices = layout.unpack(buffer).values().unflatten(0, (geometry.groups, -1))
-    view, results = patches(x, geometry), out.movedim(1, -1)
-    lines = max(1, _GATHERED_AT_ONCE // view[:, 0].numel())
+    groups = [
+        _rows(matrix, slice(n * geometry.outputs, (n + 1) * geometry.outputs))
+        for n in range(geometry.groups)
+    ]
+    view, results = patches(x, geometry), []
+    for some in torch.split(view, max(1, _GATHERED_AT_ONCE // view[:, 0].numel()), dim=1):
+        taps = some.flip(list(range(-rank - 1, -1))) if geometry.transposed else some
+        pairs = zip(taps.flatten(-rank - 1).unbind(-2), groups, strict=True)
+        results.append(torch.cat([multiply(*pair, problem.route) for pair in pairs], dim=-1))
+    return torch.cat(results, dim=1).movedim(-1, 1)
+
+
+def _rows(matrix: Coded, rows: slice) -> Coded:
+    extras = {name: own[:, rows] if name == "up" else own for name, own in matrix.extras.items()}
+    return Coded(matrix.format, matrix.codes[rows], matrix.scaling[rows], extras)
+
+
+def _unrounded(geometry: Geometry, x: Tensor, matrix: Coded) -> Tensor:
+    """torch's own convolution. On a CPU, float64 hides the order that it sums in."""
+    x = x.double() if x.device.type == "cpu" else x
+    weight = as_filter(
+        matrix.values().to(x.dtype), geometry.filter, geometry.groups, geometry.transposed
+    )
+    padding = extra = [0] * len(geometry.axes)
+    if geometry.transposed:
+        padding = [axis.padding for axis in geometry.axes]
+        extra = [
+            a.outputs + 2 * a.padding - a.reach - (a.size - 1) * a.stride for a in geometry.axes
+        ]
+    else:
+        x = padded(x, geometry)
+    sizes = geometry.stride, padding, geometry.dilation
+    return torch.convolution(x, weight, None, *sizes, geometry.transposed, extra, geometry.groups)
+
+
+def run(problem: ConvProblem, x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    matrix = problem.layout.unpack(buffer)
     with torch._C._DisableAutocast():
-        for some, own in zip(view.split(lines, 1), results.split(lines, 1), strict=True):
-            taps = some.flip(list(range(-rank - 1, -1))) if geometry.transposed else some
-            rows = round_activations(taps.flatten(-rank - 1), problem.route)
-            sums = torch.einsum("...gk,gok->...go", rows, matrices.to(rows.dtype)).flatten(-2)
-            own.copy_(sums if bias is None else sums + bias)
+        if problem.route.largest is None:
+            sums = _unrounded(problem.geometry, x, matrix)
+        else:
+            sums = _by_patches(problem, x, matrix)
+    out.copy_(sums if bias is None else sums + bias.view(-1, *[1] * (out.dim() - 2)))
 
 
 def build(problem: ConvProblem) -> ConvKernel:

@@ -28,8 +28,9 @@ def convolve(
     wide = torch.float64 if exact else torch.float32
     padding = [axis.padding for axis in geometry.axes]
     settings = geometry.stride, padding, geometry.dilation, geometry.groups
+    image, weight = source.plain_image(x).to(wide), problem.plain_filter(filter).to(wide)
     with torch._C._DisableAutocast():
-        plain = functional.conv2d(source.plain_image(x).to(wide), filter.to(wide), None, *settings)
+        plain = functional.conv2d(image, weight, None, *settings)
     sums = result.block_image(plain)
     if bias is not None:
         per_channel = result.image_shape((1, plain.shape[1], 1, 1))

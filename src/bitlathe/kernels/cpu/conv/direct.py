@@ -4,22 +4,23 @@ The window has no spare channels, so the taps of a filter's row are one *run* in
 makes a first layer cheap: seven taps of three channels are 21 numbers side by side.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from bitlathe.formats.panels import PANEL
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets import Target, Tile
-from bitlathe.jit.types import F32, I32, TYPE_OF, U32, Type
+from bitlathe.jit.types import F32, I32, U32, Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.conv.frame import Frame
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe
-from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div
+from bitlathe.kernels.cpu.conv.packing import ABSENT, Packing, in_runs
+from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.products import FLOATS, WORDS, Product, products_of
 from bitlathe.kernels.cpu.tile import Sums
@@ -72,10 +73,16 @@ class Direct:
         width = self._tile(target).columns
         return [Step(plan, width, {"step_count": len(offsets)}, {}, {"offsets": offsets})]
 
-    def packing(self, target: Target, geometry: Geometry) -> "Packing":
-        dtype = next(dtype for dtype, type in TYPE_OF.items() if type == self.product.weight)
-        runs, width = len(self._runs(self._plan(geometry))), self._tile(target).columns
-        return Packing(dtype, geometry.groups, width, runs, self.product.depth)
+    def packer(
+        self, target: Target, geometry: Geometry, outputs: list[int], columns: list[int]
+    ) -> Callable[[Tensor], Tensor]:
+        """For a filter whose outputs and columns lie at these offsets."""
+        width, runs = self._tile(target).columns, len(self._runs(self._plan(geometry)))
+        return Packing(self.types[0], self.product.weight, width).bind(
+            target,
+            in_runs(outputs, geometry.groups, width, filler=0),
+            in_runs(columns, runs, self.product.depth, filler=ABSENT),
+        )
 
     def _multiply(self, window: Window, weights: Pointer, rows: Value, put: Put) -> None:
         frame, v, product = window.frame, window.frame.v, self.product
@@ -118,24 +125,3 @@ class Direct:
         """Where each starts. If a row's taps are apart, as under dilation, each is a run."""
         taps = list(plan.taps().values())
         return taps[:: plan.geometry.filter[-1]] if plan.cuts[-1].tap_pitch == 1 else taps
-
-
-@dataclass(frozen=True)
-class Packing:
-    """From a plain filter to `[group][stripe][step][output][depth]`, padded with zeros."""
-
-    dtype: torch.dtype
-    groups: int
-    width: int
-    runs: int = 1
-    depth: int = 1
-
-    def __call__(self, filter: Tensor) -> Tensor:
-        rows = filter.movedim(1, -1).reshape(self.groups, len(filter) // self.groups, self.runs, -1)
-        _, outputs, _, run = rows.shape
-        height, length = (ceil_div(n, m) * m for n, m in ((outputs, self.width), (run, self.depth)))
-        padded = filter.new_zeros((self.groups, height, self.runs, length), dtype=self.dtype)
-        padded[:, :outputs, :, :run] = rows
-        steps = self.runs * length // self.depth
-        # A step's weights for one output are 32 bits, which move as one.
-        return padded.view(-1).view(torch.int32).view(-1, self.width, steps).mT.contiguous()

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from torch import Tensor
+
 from bitlathe.formats.panels import BLOCK, PANEL
 from bitlathe.formats.routes import ROUTES
 from bitlathe.formats.weights import WeightFormat
@@ -20,6 +22,7 @@ from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.conv.frame import Frame
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
+from bitlathe.kernels.cpu.conv.packing import Packing, in_runs
 from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
@@ -39,8 +42,7 @@ def is_narrow(geometry: Geometry) -> bool:
 
 @dataclass(frozen=True)
 class Narrow:
-    # None for plain weights `[panel][column][output]`: F32, or I32 for integer images.
-    weights: WeightFormat | None
+    weights: WeightFormat | None  # None for a plain filter, as `packer` leaves it
     types: tuple[Type, Type]  # of the input and the output
     block: Block
     inputs: int  # of a group, as are the outputs
@@ -52,7 +54,7 @@ class Narrow:
     def generate(self, v: Builder) -> None:
         frame = Frame(v, self.arguments, (self.block, self.block))
         source, result = self.types
-        window = Window(frame, source, I32 if source.is_signed else F32)
+        window = Window(frame, source, self._sum)
         outputs = frame["groups"] * self.outputs
         slab = frame["slab"]
         with frame.share((outputs + slab - 1) // slab, slab // PANEL) as piece:
@@ -76,7 +78,7 @@ class Narrow:
         slab = ceil_div(panels, panels if self.block else ceil_div(panels, _SLAB_PANELS)) * PANEL
         steps = []
         for phase in phases(geometry):
-            pixels = max(_PIXELS // math.prod(sweep.stride for sweep in phase), _PIXELS // 4)
+            pixels = max(_PIXELS // math.prod(sweep.stride for sweep in phase), _PIXELS // 2)
             plan = Plan(geometry, phase, (self.block, self.block), pixels, spread(slab))
             taps = plan.taps()
             values = {"slab": slab, "columns": geometry.columns, "tap_count": len(taps)}
@@ -84,6 +86,17 @@ class Narrow:
             table = [n for tap, offset in taps.items() for n in (offset, tap * self.inputs * PANEL)]
             steps.append(Step(plan, PANEL, values, memory, {"taps": table}))
         return steps
+
+    def packer(
+        self, target: Target, geometry: Geometry, outputs: list[int], columns: list[int]
+    ) -> Callable[[Tensor], Tensor]:
+        """For a plain filter whose outputs and columns lie at these offsets."""
+        packing = Packing(self.types[0], self._sum, PANEL)
+        return packing.bind(target, in_runs(outputs, 1, PANEL, filler=0), columns)
+
+    @property
+    def _sum(self) -> Type:
+        return I32 if self.types[0].is_signed else F32
 
     def _inputs_of(self, outputs: Value) -> Value:
         return outputs // self.outputs * self.inputs

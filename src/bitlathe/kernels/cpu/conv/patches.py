@@ -64,7 +64,10 @@ class Patches:
                 with v.loop(rows) as row:
                     patch = _patch(frame, pixels + (frame.memory("origins") + row).load())
                     encode_row(
-                        v, lambda column: (patch + column).load(BLOCK), encoded.from_row(row)
+                        v,
+                        lambda column: (patch + column).load(BLOCK),
+                        encoded.from_row(row),
+                        weights,
                     )
             # Groups are not padded, so one may start or end inside a stripe of the matrix.
             number = piece.group * outputs // width + piece.stripe

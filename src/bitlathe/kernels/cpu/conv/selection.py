@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from bitlathe.formats.panels import BLOCK
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip
+from bitlathe.kernels.cpu.decode import PackedMatrix, Strip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,9 @@ class SomeBlocks(PackedMatrix):
     @classmethod
     def of(cls, whole: PackedMatrix, columns: Value, starts: Pointer) -> "SomeBlocks":
         return cls(whole.format, whole.start, whole.rows, columns, whole=whole, starts=starts)
+
+    def extra(self, name: str) -> Pointer:
+        return self.whole.extra(name)
 
     def strips(self, v: Builder, first_panel: Value, rows: int) -> list[Strip]:
         strips = self.whole.strips(v, first_panel, rows)
@@ -29,8 +32,8 @@ class _Selected(Strip):
     def block(self, column: Value) -> Pointer:
         return super().block(self._in_whole(column))
 
-    def scaling(self, column: Value) -> Scaling:
-        return super().scaling(self._in_whole(column))
+    def _group(self, column: Value) -> Pointer:
+        return super()._group(self._in_whole(column))
 
     def _in_whole(self, column: Value) -> Value:
         return (self.starts + column // BLOCK).load() + column % BLOCK

@@ -97,8 +97,6 @@ class Window:
                     many = (offset >= 0) & (offset <= last_safe) & (count >= _WORTH_TRANSPOSING)
                     index.value += v.select(many, count, 1)
                     with v.when(many):
-                        for plane in planes:  # no processor foresees the jump to the next planes
-                            (sources + (plane - CHUNK * frame["x_plane"])).prefetch(level=2)
                         rows = [(sources + plane).load(CHUNK).to(self.type) for plane in planes]
                         for step, values in enumerate(transposed(rows)):
                             (pixel + step * pitch).store(values)

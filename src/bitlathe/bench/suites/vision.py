@@ -1,0 +1,44 @@
+"""Convolutional models with `quantize` alone: a classifier, and one step of a diffusion model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+import bitlathe as bl
+from bitlathe.bench import pretrained
+from bitlathe.bench.results import MEGABYTES, MILLISECONDS, Result, against_first
+from bitlathe.bench.samples import Inputs, forward, sample_inputs
+from bitlathe.bench.source import Source
+from bitlathe.bench.suites import Options
+from bitlathe.bench.suites.conv import both_formats
+
+MODELS = ("microsoft/resnet-50", "google/ddpm-cifar10-32")
+
+
+class _OfImage(nn.Module):
+    """The model as a function of its image alone."""
+
+    def __init__(self, model: Any, name: str, others: Inputs) -> None:
+        super().__init__()
+        self.model, self.name, self.others = model, name, others
+
+    def forward(self, image: Tensor) -> Tensor:
+        return forward(self.model, {self.name: image, **self.others})
+
+
+def run(options: Options) -> Iterator[Result]:
+    for name in [options.model] if options.model else MODELS:
+        source = Source.find(name)
+        source.require_float()
+        subject = pretrained.load(source)
+        (key, image), *others = sample_inputs(subject).items()
+        if image.dim() != 4:
+            raise ValueError(f"the vision suite needs a model of images; {name} is not one")
+        models = {"torch f32": subject.model, "bitlathe int8": bl.quantize(subject.twin().model)}
+        sizes = {label: bl.report(model).nbytes for label, model in models.items()}
+        yield against_first(f"{name}, size", MEGABYTES, sizes)
+        theirs, ours = (_OfImage(model, key, dict(others)) for model in models.values())
+        yield both_formats(
+            f"{name}, batch 1", MILLISECONDS, theirs, ours, image, 6 * options.patience
+        )

@@ -1,0 +1,83 @@
+"""Copying a plain filter, whatever its layout, into the order in which tiles read it.
+
+    [stripe][step][output][depth]
+
+A *step* is the columns that one instruction consumes. In every layout a weight lies at its output's
+offset plus its column's, so two short lists say where all of them are.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
+
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.compiler import Module
+from bitlathe.jit.launch import Program, team_size
+from bitlathe.jit.targets import Target
+from bitlathe.jit.types import Type
+
+ABSENT = -1  # in place of a column's offset: its weights are zero
+
+# After these come the offsets of the outputs, then those of the columns.
+_ARGUMENTS = Arguments("filter", "packed", "stripes", "steps")
+_WORTH_SHARING = 1 << 16  # weights
+
+
+def in_runs(offsets: Sequence[int], runs: int, unit: int, filler: int) -> list[int]:
+    """Cut `offsets` into equal runs, and fill each up to whole units."""
+    length = len(offsets) // runs
+    starts, spare = range(0, len(offsets), length), [filler] * (-length % unit)
+    return [offset for start in starts for offset in (*offsets[start : start + length], *spare)]
+
+
+@dataclass(frozen=True)
+class Packing:
+    source: Type
+    type: Type
+    width: int  # outputs in a stripe
+
+    @property
+    def depth(self) -> int:
+        return 32 // self.type.bits
+
+    def generate(self, v: Builder) -> None:
+        filter = _ARGUMENTS.pointer(v, "filter", self.source)
+        packed = _ARGUMENTS.pointer(v, "packed", self.type)
+        stripes, steps = (_ARGUMENTS.integer(v, name) for name in ("stripes", "steps"))
+        outputs = v.arguments + len(_ARGUMENTS.names)
+        columns = outputs + stripes * self.width
+        with v.loop(*v.share(stripes)) as stripe, v.loop(steps) as step:
+            rows = [filter + (outputs + stripe * self.width + i).load() for i in range(self.width)]
+            parts = []
+            for within in range(self.depth):
+                column = (columns + step * self.depth + within).load()
+                weights = v.join([(row + v.maximum(column, 0)).load() for row in rows])
+                parts.append(v.select(column.equals(ABSENT), 0, weights.to(self.type)))
+            order = (part * self.width + i for i in range(self.width) for part in range(self.depth))
+            place = (stripe * steps + step) * (self.width * self.depth)
+            (packed + place).store(v.join(parts).shuffle(order))
+
+    def bind(
+        self, target: Target, outputs: Sequence[int], columns: Sequence[int]
+    ) -> Callable[[Tensor], Tensor]:
+        """From a filter to its packed copy. The offsets fill whole stripes and whole steps."""
+        program, tables = _compiled(self, target), array("q", [*outputs, *columns]).tobytes()
+        sizes = len(outputs) // self.width, len(columns) // self.depth
+        weights = len(outputs) * len(columns)
+
+        def pack(filter: Tensor) -> Tensor:
+            packed = filter.new_empty(weights * self.type.size // self.source.size)
+            block = _ARGUMENTS.pack(filter.data_ptr(), packed.data_ptr(), *sizes) + tables
+            program(block, team_size() if weights > _WORTH_SHARING else 1)
+            return packed
+
+        return pack
+
+
+@cache
+def _compiled(packing: Packing, target: Target) -> Program:
+    return Program.of(Module.generate(target, {"pack": packing.generate}).load()["pack"])
