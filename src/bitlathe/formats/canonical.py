@@ -10,6 +10,7 @@ favours a processor; docs/checkpoints.md is the contract.
 import json
 import math
 import struct
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
@@ -103,16 +104,31 @@ def _format(fields: dict[str, Any]) -> WeightFormat:
 
 
 def serialize(header: Header, coded: Coded) -> Tensor:
+    chunks = serialize_in_parts(header, [coded])
+    return torch.cat([chunk.to(coded.codes.device) for chunk in chunks])
+
+
+def serialize_in_parts(header: Header, parts: Iterable[Coded]) -> Iterator[Tensor]:
+    """The bytes of a weight that comes a run of rows at a time. Only their scaling is kept."""
+    yield torch.frombuffer(_opening(header), dtype=torch.uint8)
+    arrays = []
+    for part in parts:
+        yield to_stream(part.codes, header.format.number.bits).flatten()
+        arrays.append({"scaling": part.scaling, **part.extras})
+    yield from (_as_bytes(own[name]) for name in _arrays(header) for own in arrays)
+
+
+def _opening(header: Header) -> bytearray:
     text = header.to_json().encode()
-    prefix = bytearray(_PREFIX.pack(_MAGIC, VERSION, len(text)) + text)
-    arrays = {"scaling": coded.scaling, **coded.extras}
-    return torch.cat(
-        [
-            torch.frombuffer(prefix, dtype=torch.uint8).to(coded.codes.device),
-            to_stream(coded.codes, header.format.number.bits).flatten(),
-            *(_as_bytes(arrays[name]) for name in _arrays(header)),
-        ]
-    )
+    return bytearray(_PREFIX.pack(_MAGIC, VERSION, len(text)) + text)
+
+
+def section_sizes(header: Header) -> list[int]:
+    """In bytes: up to the end of the header, the codes, and each array."""
+    *outer, columns = header.shape
+    codes = math.prod(outer) * stream_bytes(columns, header.format.number.bits)
+    arrays = (math.prod(shape) * dtype.itemsize for shape, dtype in _arrays(header).values())
+    return [len(_opening(header)), codes, *arrays]
 
 
 def _as_bytes(array: Tensor) -> Tensor:
@@ -148,23 +164,34 @@ def read_header(data: Tensor) -> tuple[Header, int]:
 
 
 def deserialize(data: Tensor) -> tuple[Header, Coded]:
+    header, stream, arrays = sections(data)
+    return header, decoded(header, stream, arrays)
+
+
+def sections(data: Tensor) -> tuple[Header, Tensor, dict[str, Tensor]]:
+    """Views of each row's codes, and of the arrays with a last axis for each number's bytes."""
     header, start = read_header(data)
-    format, (*outer, columns) = header.format, header.shape
-    wanted = _arrays(header)
-    sizes = [start, math.prod(outer) * stream_bytes(columns, format.number.bits)]
-    sizes += [math.prod(shape) * dtype.itemsize for shape, dtype in wanted.values()]
+    sizes = [start, *section_sizes(header)[1:]]
     if data.numel() != sum(sizes):
         raise ValueError(
-            f"a weight of shape {list(header.shape)} as {format} has the size {sum(sizes)} bytes, "
-            f"but {data.numel()} are stored"
+            f"a weight of shape {list(header.shape)} as {header.format} has the size "
+            f"{sum(sizes)} bytes, but {data.numel()} are stored"
         )
-    _, stream, *sections = data.split(sizes)
+    _, stream, *rest = data.split(sizes)
     arrays = {
-        name: section.clone().view(dtype).view(shape)
-        for section, (name, (shape, dtype)) in zip(sections, wanted.items(), strict=True)
+        name: section.view(*shape, dtype.itemsize)
+        for section, (name, (shape, dtype)) in zip(rest, _arrays(header).items(), strict=True)
     }
-    codes = from_stream(stream.reshape(*outer, -1), format.number.bits, columns)
-    return header, require_sound(Coded(format, codes, arrays.pop("scaling"), arrays))
+    return header, stream.view(*header.shape[:-1], -1), arrays
+
+
+def decoded(header: Header, stream: Tensor, arrays: dict[str, Tensor]) -> Coded:
+    numbers = {
+        name: _as_bytes(arrays[name]).view(dtype).view(shape)
+        for name, (shape, dtype) in _arrays(header).items()
+    }
+    codes = from_stream(stream, header.format.number.bits, header.shape[-1])
+    return require_sound(Coded(header.format, codes, numbers.pop("scaling"), numbers))
 
 
 def require_sound(coded: Coded) -> Coded:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES
+from bitlathe.models.deferred import Deferred
 from bitlathe.models.kinds import OTHER
 from bitlathe.models.sites import Place, Site
 from bitlathe.nn._weight import QuantizedWeight
@@ -82,7 +83,8 @@ def obstacle(site: Site) -> str | None:
     value = site.main.value()
     if nn.parameter.is_lazy(value):
         return "a lazy layer has no weights until it has run"
-    if type(value) not in (Tensor, nn.Parameter, QuantizedWeight) or value.layout != torch.strided:
+    ordinary = Tensor, nn.Parameter, QuantizedWeight, Deferred
+    if type(value) not in ordinary or value.layout != torch.strided:
         return f"its weight is not an ordinary dense tensor ({type(value).__name__})"
     if value.dtype not in FLOAT_DTYPES:
         return f"its weight is {dtype_name(value.dtype)}"

@@ -1,0 +1,40 @@
+"""Some rows and columns of a stored matrix, taken without touching the bytes of the rest."""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+
+from bitlathe.formats.canonical import Header, decoded, sections
+from bitlathe.formats.panels import BLOCK
+from bitlathe.formats.streams import stream_bytes
+from bitlathe.formats.weights import Coded, WeightFormat
+
+
+def covering_columns(format: WeightFormat, wanted: range, columns: int) -> range:
+    """`wanted`, widened to whole groups, rotated runs and blocks, none of which can be cut."""
+    unit = math.lcm(BLOCK, format.group or 1, format.rotation.run if format.rotation else 1)
+    return range(
+        wanted.start - wanted.start % unit, min(wanted.stop + -wanted.stop % unit, columns)
+    )
+
+
+def read_slice(data: Tensor, rows: range, columns: range) -> tuple[Header, Coded]:
+    """The same numbers as the whole has there, for the columns that cover `columns`."""
+    header, stream, arrays = sections(data)
+    format, bits = header.format, header.format.number.bits
+    columns = covering_columns(format, columns, header.shape[-1])
+
+    def of(name: str, array: Tensor) -> Tensor:
+        groups = range(columns.start // (format.group or 2**31), format.groups(columns.stop))
+        spans = {"scaling": (rows, groups), "down": (None, columns), "up": (None, rows)}
+        return array[tuple(map(_as_slice, spans.get(name, ())))]
+
+    span = slice(stream_bytes(columns.start, bits), stream_bytes(columns.stop, bits))
+    part = replace(header, shape=(len(rows), len(columns)))
+    kept = {name: of(name, array) for name, array in arrays.items()}
+    return part, decoded(part, stream[_as_slice(rows), span], kept)
+
+
+def _as_slice(span: range | None) -> slice:
+    return slice(None) if span is None else slice(span.start, span.stop)
