@@ -1,5 +1,6 @@
 """The quantizer behind diffusers' `from_pretrained` and `save_pretrained`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
     is_compileable = True
     use_keep_in_fp32_modules = True
     _loading: Loading  # only while loading
+    _files: Sequence[Any] = ()
 
     def validate_environment(self, *_: object, **context: Any) -> None:
         require_no_offload(context.get("device_map"))
@@ -34,11 +36,12 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
     def maybe_update_loaded_keys(self, keys: list[str], checkpoint_files: list[Any]) -> list[str]:
         if self.pre_quantized:
             require_safetensors(checkpoint_files)
+            self._files = checkpoint_files
         return keys
 
     def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
         recipe = None if self.pre_quantized else self.quantization_config._recipe
-        self._loading = Loading(model, recipe)
+        self._loading = Loading(model, recipe, self._files)
 
     def maybe_update_state_dict(self, state: dict[str, Any]) -> dict[str, Any]:
         """Read stored weights here: next, the loader casts every tensor to the model's type."""
@@ -80,7 +83,9 @@ def attach(model: Any, recipe: Recipe | None) -> None:
         model._internal_dict = type(model.config)(fields)
 
 
-def load(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+def load(folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object) -> Any:
+    if mesh is not None:
+        raise ValueError("a diffusers model cannot be loaded on a device_mesh")
     name = str(config["_class_name"])
     known: Any = getattr(diffusers, name, None)
     if diffusers.ModelMixin not in getattr(known, "__mro__", ()):

@@ -38,12 +38,14 @@ class LazyLibrary:
     def wrote(self, config: dict[str, Any]) -> bool:
         return self.config_key in config
 
-    def load(self, folder: Path, config: dict[str, Any], trust_remote_code: bool) -> nn.Module:
+    def load(
+        self, folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object
+    ) -> nn.Module:
         if find_spec(self.name) is None:
             raise ImportError(
                 f"{folder} holds a {self.name} model: pip install 'bitlathe[{self.extra}]'"
             )
-        model: nn.Module = import_module(self.adapter).load(folder, config, trust_remote_code)
+        model: nn.Module = import_module(self.adapter).load(folder, config, trust_remote_code, mesh)
         return model
 
 

@@ -12,16 +12,23 @@ from bitlathe.formats.scheme import Scheme
 from bitlathe.models.checkpoints import note_stored_floats, read_site
 from bitlathe.models.convert import note_reasons, quantize_site, warn_if_mostly_float
 from bitlathe.models.recipe import Recipe, decide, obstacle
+from bitlathe.models.sharding import Sharding
 from bitlathe.models.sites import Site, adapt, find_sites
+from bitlathe.models.tensor_files import stored_in
 from bitlathe.nn._hooks import quantized_parameters
 
 
 class Loading:
     """With a recipe it quantizes float tensors. Without, it reads a quantized checkpoint."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe | None) -> None:
+    def __init__(
+        self, model: nn.Module, recipe: Recipe | None, files: Iterable[Any], mesh: object = None
+    ) -> None:
         self._model = model
+        self._stored = stored_in(*map(Path, files)) if recipe is None else {}
+        self._sharding = None if mesh is None else Sharding(model, mesh)
         sites = find_sites(model)
+        self._drop_ingredients(sites)
         self._decisions = None
         if recipe is not None:
             self._decisions = list(zip(sites, decide(model, sites, recipe), strict=True))
@@ -33,6 +40,13 @@ class Loading:
             if not isinstance(choice, str)
             for place in site.places
         }
+
+    def _drop_ingredients(self, sites: list[Site]) -> None:
+        """A computed weight, such as one under weight norm, is stored as its quantized value."""
+        for site in sites:
+            place = site.main
+            if place.key in self._stored and place.attribute not in place.module._parameters:
+                site.assign(nn.Parameter(torch.empty_like(place.value(), device="meta")))
 
     def keys(self) -> list[str]:
         """Of the weights that may end up quantized."""
@@ -46,13 +60,22 @@ class Loading:
 
     def convert(self, key: str, value: Tensor) -> Tensor:
         site, scheme = self._sites[key]
-        return read_site(site, value) if scheme is None else quantize_site(site, value, scheme)
+        if scheme is not None:
+            return quantize_site(site, value, scheme)
+        # What is read through the library's mapping stays resident until all has been loaded.
+        if (stored := self._stored.get(key)) and stored.shape == value.shape:
+            value = stored.mapped().to(value.device)
+        if self._sharding and self._sharding.take(key, value):
+            return self._model.get_parameter(key)  # the layer is replaced at the end
+        return read_site(site, value)
 
     def place(self, key: str, value: Tensor) -> None:
         path, _, name = key.rpartition(".")
         setattr(self._model.get_submodule(path), name, self.convert(key, value))
 
     def finish(self) -> None:
+        if self._sharding:
+            self._sharding.apply()
         for module in self._model.modules():
             if quantized_parameters(module):
                 adapt(module)

@@ -1,6 +1,7 @@
 """The quantizer behind transformers' `from_pretrained` and `save_pretrained`."""
 
 import re
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from transformers.quantizers import auto, base
 
 from bitlathe.integrations.config import BitlatheConfig, config_for
@@ -21,9 +23,11 @@ from bitlathe.models.convert import dequantize
 from bitlathe.models.folders import METHOD
 from bitlathe.models.recipe import Recipe
 from bitlathe.nn._hooks import quantized_parameters
+from bitlathe.nn._parallel import require_whole
 from bitlathe.nn._weight import QuantizedWeight
 
 _Quantizer: Any = base.HfQuantizer  # its signatures change from release to release
+_MESH: ContextVar[object] = ContextVar("mesh", default=None)  # from `load` to the quantizer
 
 
 class _Conversion:
@@ -78,15 +82,34 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
         require_no_offload(context.get("device_map"))
+        files = context.get("checkpoint_files") or ()
         if self.pre_quantized:
-            require_safetensors(context.get("checkpoint_files") or (), model.config.name_or_path)
+            require_safetensors(files, model.config.name_or_path)
         # The skeleton is not tied yet, and a tied weight needs one decision.
         for target, source in model.all_tied_weights_keys.items():
             path, _, name = target.rpartition(".")
             setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
         recipe = None if self.pre_quantized else self.quantization_config._recipe
-        self._conversion = _Conversion(Loading(model, recipe))
+        self._conversion = _Conversion(Loading(model, recipe, files, self._mesh_for(model)))
         model.initialize_weights = partial(self._conversion.initialize_the_rest, model)
+
+    def _mesh_for(self, model: Any) -> object:
+        """transformers would cut the flat bytes as if they were the matrix, so take over."""
+        asked = getattr(model.config, "distributed_config", None)
+        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        if asked is None or ranks == 1:
+            return _MESH.get()
+        by_tensor = getattr(asked, "tp_size", 1) == ranks and getattr(asked, "ep_size", 1) == 1
+        own_plan = getattr(asked, "tp_plan", None) in (None, "auto")
+        can_take_over = self.pre_quantized and hasattr(model, "_resolve_parallel_plans")
+        if not (by_tensor and own_plan and can_take_over):
+            raise ValueError(
+                "a quantized model is distributed only from a saved checkpoint, by tensor "
+                "parallelism on its own plan: use tp_plan='auto', or "
+                "bitlathe.load(folder, device_mesh=mesh)"
+            )
+        model._resolve_parallel_plans = lambda _: ({}, {}, {})
+        return init_device_mesh(torch._C._get_accelerator().type, (ranks,))
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:
         if self.pre_quantized or self._conversion is None:
@@ -111,6 +134,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
         conversion, self._conversion = self._conversion, None
         if conversion is not None:
             del model.initialize_weights
+            vars(model).pop("_resolve_parallel_plans", None)
             if conversion.error is not None:
                 raise conversion.error
             conversion.loading.finish()
@@ -118,6 +142,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
 
     def get_state_dict_and_metadata(self, model: Any, **_: object) -> tuple[Any, dict[str, str]]:
         """A tied weight is one tensor under each name, so transformers drops the repeats."""
+        require_whole(model)
         state = model.state_dict(keep_vars=True)
         weights = {id(v): v for v in state.values() if isinstance(v, QuantizedWeight)}
         stored = {key: weight._qweight._to_canonical() for key, weight in weights.items()}
@@ -155,35 +180,59 @@ def attach(model: Any, recipe: Recipe | None) -> None:
             member._weight_conversions = []  # bytes cannot be split as the original tensors were
 
 
-def load(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
-    model, found = _model_class(folder, config, trust_remote_code).from_pretrained(
-        folder,
-        use_safetensors=True,
-        output_loading_info=True,
-        trust_remote_code=trust_remote_code,
-        ignore_mismatched_sizes=True,  # reported below, by name
-    )
-    require_complete(folder, found)
-    return model
-
-
-def _model_class(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
-    names, remote = config["architectures"], config.get("auto_map")
-    name = str(names[0]) if isinstance(names, list) and names else ""
-    entries = remote.items() if isinstance(remote, dict) else ()
-    loaders = [key for key, code in entries if str(code).endswith(f".{name}")]
-    loaders = [key for key in loaders if key.startswith("AutoModel") and hasattr(transformers, key)]
-    if loaders and trust_remote_code:
-        return getattr(transformers, loaders[0])
-    known = getattr(transformers, name, None)
-    if isinstance(known, type) and issubclass(known, transformers.PreTrainedModel):
-        return known
-    if loaders:
+def load(folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object) -> Any:
+    model_class = named_class(config, trust_remote_code)
+    name = _architecture(config)
+    if model_class is None and any(code.endswith(f".{name}") for code in _loaders(config).values()):
         raise ValueError(
             f"{folder} needs its own Python code for {name}; if you trust it, pass "
             "trust_remote_code=True (--trust-remote-code on the command line)"
         )
-    raise ValueError(f"transformers has no model class {name!r}; build it and pass it as `model=`")
+    if model_class is None:
+        raise ValueError(
+            f"transformers has no model class {name!r}; build it and pass it as `model=`"
+        )
+    token = _MESH.set(mesh)
+    try:
+        model, found = model_class.from_pretrained(
+            folder,
+            use_safetensors=True,
+            output_loading_info=True,
+            trust_remote_code=trust_remote_code,
+            ignore_mismatched_sizes=True,  # reported below, by name
+        )
+    finally:
+        _MESH.reset(token)
+    require_complete(folder, found)
+    return model
+
+
+def named_class(config: dict[str, Any], trust_remote_code: bool) -> Any:
+    """What loads the architecture that the config names, or None. The model's own code is first."""
+    name = _architecture(config)
+    loaders = _loaders(config) if trust_remote_code else {}
+    for loader, code in loaders.items():
+        if code.endswith(f".{name}"):
+            return getattr(transformers, loader)
+    known = getattr(transformers, name, None)
+    if isinstance(known, type) and issubclass(known, transformers.PreTrainedModel):
+        return known
+    return next((getattr(transformers, loader) for loader in loaders), None)
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def _loaders(config: dict[str, Any]) -> dict[str, str]:
+    """The auto classes for which the model brings code of its own, and that code's name."""
+    remote = config.get("auto_map")
+    return {
+        loader: str(code)
+        for loader, code in (remote.items() if isinstance(remote, dict) else ())
+        if loader.startswith("AutoModel") and hasattr(transformers, loader)
+    }
 
 
 auto.AUTO_QUANTIZER_MAPPING[METHOD] = BitlatheQuantizer

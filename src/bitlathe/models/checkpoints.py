@@ -2,12 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol, overload
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -18,8 +18,14 @@ from bitlathe.models.convert import REASONS, Model, settle
 from bitlathe.models.folders import Folder
 from bitlathe.models.libraries import LIBRARIES, library_of
 from bitlathe.models.recipe import Recipe, default_skip, obstacle
+from bitlathe.models.sharding import Sharding
 from bitlathe.models.sites import Site, find_sites
+from bitlathe.models.tensor_files import Stored, stored_in
+from bitlathe.nn._parallel import require_whole
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, weight_from_bytes
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Extra(Protocol):
@@ -36,6 +42,7 @@ def save(
         extras: Tokenizers and the like, whose `save_pretrained` is part of the same save.
     """
     recipe = _recipe_of(find_sites(model))
+    require_whole(model)
     for key, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor):
             raise ValueError(f"cannot save {key}: a checkpoint holds only tensors")
@@ -58,32 +65,48 @@ def save(
 
 
 @overload
-def load(folder: Folder, model: Model, *, trust_remote_code: bool = False) -> Model: ...
-@overload
-def load(folder: Folder, model: None = None, *, trust_remote_code: bool = False) -> Any: ...
 def load(
-    folder: Folder, model: nn.Module | None = None, *, trust_remote_code: bool = False
+    folder: Folder,
+    model: Model,
+    *,
+    device_mesh: "DeviceMesh | None" = None,
+    trust_remote_code: bool = False,
+) -> Model: ...
+@overload
+def load(
+    folder: Folder,
+    model: None = None,
+    *,
+    device_mesh: "DeviceMesh | None" = None,
+    trust_remote_code: bool = False,
+) -> Any: ...
+def load(
+    folder: Folder,
+    model: nn.Module | None = None,
+    *,
+    device_mesh: "DeviceMesh | None" = None,
+    trust_remote_code: bool = False,
 ) -> nn.Module:
     """Read a checkpoint. The folder is enough for a transformers or diffusers model.
 
     Args:
         model: For any other, a model of the same architecture to load into, which is returned.
             It may be on the meta device. If the checkpoint does not fit, it is left unchanged.
+        device_mesh: Divide the linear layers among its ranks, as the model's `tp_plan` says.
+            Each rank reads only its share, and all of them must then make the same calls.
         trust_remote_code: Allow Python code that the checkpoint names to run.
     """
     path = Path(folder)
     config = folders.read_config(path)
     recipe = folders.recipe_in(config["quantization_config"])
-    files = folders.weight_files(path)
+    stored = stored_in(*folders.weight_files(path))
     if model is not None:
-        _load_into(model, files)
+        _load_into(model, stored, None if device_mesh is None else Sharding(model, device_mesh))
         settle(model, recipe)
         return model
-    for file in files:
-        _open(file)
     for library in LIBRARIES:
         if library.wrote(config):
-            return library.load(path, config, trust_remote_code)
+            return library.load(path, config, trust_remote_code, device_mesh)
     raise ValueError(
         f"{path} does not describe its architecture; build the model and pass it as `model=`"
     )
@@ -131,38 +154,26 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def _open(file: Path) -> Any:
-    """safetensors checks every size and offset in the header against the file."""
-    try:
-        return safe_open(file, framework="pt")
-    except SafetensorError as error:
-        raise ValueError(f"{file} is damaged or cut short: {error}") from error
-
-
-def _stored_tensors(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
-    for file in files:
-        with _open(file) as tensors:
-            yield from ((key, tensors.get_tensor(key)) for key in tensors.offset_keys())
-
-
-def _load_into(model: nn.Module, files: list[Path]) -> None:
+def _load_into(model: nn.Module, stored: dict[str, Stored], sharding: Sharding | None) -> None:
     """Read and check everything, and only then change the model."""
-    sites = _sites_by_key(model, {key for file in files for key in _open(file).offset_keys()})
+    sites = _sites_by_key(model, set(stored))
     state = model.state_dict(keep_vars=True)
     quantized: dict[str, QuantizedWeight] = {}
-    plain: dict[str, Tensor] = {}
-    for key, data in _stored_tensors(files):
-        if key in sites and data.dtype == torch.uint8 and not obstacle(sites[key]):
-            quantized[key] = read_site(sites[key], data)
-        else:
+    plain: dict[str, Stored] = {}
+    for key, data in stored.items():
+        if key not in sites or data.dtype != torch.uint8 or obstacle(sites[key]):
             _require_fit(key, data, state.get(key))
             plain[key] = data
-    _require_complete(model, state, [sites[key] for key in quantized], plain)
+        elif not (sharding and sharding.take(key, data.mapped())):
+            quantized[key] = read_site(sites[key], data.mapped())
+    _require_complete(model, state, [sites[key] for key in stored if key not in plain], plain)
 
     for key, weight in quantized.items():
         sites[key].assign(weight)
     for key, data in plain.items():
-        _assign(state[key], data, sites.get(key))
+        _assign(state[key], data.mapped(), sites.get(key))
+    if sharding:
+        sharding.apply()
     note_stored_floats(model)
 
 
@@ -178,12 +189,12 @@ def _sites_by_key(model: nn.Module, stored: set[str]) -> dict[str, Site]:
     return sites
 
 
-def _require_fit(key: str, data: Tensor, target: object) -> None:
+def _require_fit(key: str, data: Stored, target: object) -> None:
     if not isinstance(target, Tensor):
         raise ValueError(f"the checkpoint has {key}, which the model has no place for")
     if nn.parameter.is_lazy(target):
         raise ValueError(f"cannot load {key}: run the model once, so that its lazy layers exist")
-    if data.shape != target.shape or data.is_floating_point() != target.is_floating_point():
+    if data.shape != target.shape or data.dtype.is_floating_point != target.is_floating_point():
         raise ValueError(
             f"cannot load {key}: size mismatch: the checkpoint has {dtype_name(data.dtype)} "
             f"{list(data.shape)} and the model {dtype_name(target.dtype)} {list(target.shape)}"
@@ -191,7 +202,7 @@ def _require_fit(key: str, data: Tensor, target: object) -> None:
 
 
 def _require_complete(
-    model: nn.Module, state: dict[str, Any], quantized: list[Site], plain: dict[str, Tensor]
+    model: nn.Module, state: dict[str, Any], quantized: list[Site], plain: dict[str, Stored]
 ) -> None:
     filled = {id(state[key]) for key in plain}
     spared = set(getattr(model, "_keys_to_ignore_on_save", None) or ())

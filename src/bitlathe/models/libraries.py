@@ -19,8 +19,10 @@ class Library(Protocol):
     def wrote(self, config: dict[str, Any]) -> bool:
         """Whether a checkpoint's config describes one of the library's models."""
 
-    def load(self, folder: Path, config: dict[str, Any], trust_remote_code: bool) -> nn.Module:
-        """Build the model and load all of its weights, or raise."""
+    def load(
+        self, folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object
+    ) -> nn.Module:
+        """Build the model and load all of its weights, or a rank's share of them, or raise."""
 
 
 LIBRARIES: list[Library] = []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.fit.inputs import Inputs
-from bitlathe.formats.canonical import read_header
+from bitlathe.formats.canonical import Header, read_header
 from bitlathe.formats.scheme import Scheme
 from bitlathe.ops._qweight import QWeight
 from bitlathe.ops._registry import DEQUANTIZE_OP, header_of
@@ -194,13 +194,19 @@ def quantize_weight(
 
 def weight_from_bytes(data: Tensor, arrangement: Arrangement) -> QuantizedWeight:
     """Read a weight as state dicts hold it. Its shape is checked before anything is allocated."""
-    shape = read_header(data)[0].shape
-    if shape != arrangement.stored:
+    header_for(data, arrangement)
+    return as_parameter(QuantizedWeight(QWeight._from_canonical(data), arrangement))
+
+
+def header_for(data: Tensor, arrangement: Arrangement) -> Header:
+    """The header of a stored weight, which must have the shape that the layer needs."""
+    header = read_header(data)[0]
+    if header.shape != arrangement.stored:
         raise ValueError(
-            f"size mismatch: the stored weight has shape {list(shape)}, "
+            f"size mismatch: the stored weight has shape {list(header.shape)}, "
             f"and the layer needs {list(arrangement.stored)}"
         )
-    return as_parameter(QuantizedWeight(QWeight._from_canonical(data), arrangement))
+    return header
 
 
 def _relative_error(qweight: QWeight, original: Tensor) -> float:
