@@ -13,6 +13,7 @@ from torch import nn
 import bitlathe as bl
 from bitlathe.bench.extras import require
 from bitlathe.bench.source import Source
+from bitlathe.integrations.deferring import deferring
 from bitlathe.jit.settings import verbose
 
 # Given none of these, transformers makes up a tokenizer with an empty vocabulary.
@@ -58,8 +59,8 @@ def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = Tru
 
     With `head=False`, a transformers model is loaded without its task's last layers.
     """
-    diffusion = "_class_name" in source.config
-    library = require("diffusers", "diffusers") if diffusion else require("transformers", "hf")
+    library = _library_for(source)
+    diffusion = library.__name__ == "diffusers"
     if not verbose():
         library.utils.logging.set_verbosity_error()
     library.utils.logging.disable_progress_bar()
@@ -79,6 +80,20 @@ def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = Tru
     return Pretrained(model.eval(), None if diffusion else _load_preprocessor(library, source))
 
 
+def load_deferred(source: Source, dtype: torch.dtype) -> tuple[Pretrained, list[Path]]:
+    """A float model whose weights are still in their files, and those files."""
+    with deferring(_library_for(source).__name__) as files:
+        subject = load(source, dtype)
+    config = source.file("config.json")
+    pickles = sorted(config.parent.glob("*.bin")) if config else []  # these were read whole
+    return subject, files or pickles
+
+
+def _library_for(source: Source) -> Any:
+    diffusion = "_class_name" in source.config
+    return require("diffusers", "diffusers") if diffusion else require("transformers", "hf")
+
+
 def _require_trust(transformers: Any, source: Source) -> None:
     known = source.config.get("model_type") in transformers.CONFIG_MAPPING
     if "auto_map" in source.config and not known and not source.trust_remote_code:
@@ -95,17 +110,10 @@ def _diffusers_class(diffusers: Any, source: Source) -> Any:
 
 
 def _transformers_class(transformers: Any, source: Source) -> Any:
-    architecture = next(iter(source.config.get("architectures") or ()), "")
-    own_code = {
-        auto: target
-        for auto, target in source.config.get("auto_map", {}).items()
-        if auto.startswith("AutoModel") and hasattr(transformers, auto)
-    }
-    if own_code and source.trust_remote_code:
-        named = (auto for auto, target in own_code.items() if target.endswith(f".{architecture}"))
-        return getattr(transformers, next(named, next(iter(own_code))))
-    if hasattr(transformers, architecture):
-        return getattr(transformers, architecture)
+    from bitlathe.integrations.transformers import named_class  # which imports transformers
+
+    if named := named_class(source.config, source.trust_remote_code):
+        return named
     config = type(transformers.AutoConfig.from_pretrained(source.name, trust_remote_code=False))
     heads = (  # BERT has a causal head too, so the order matters
         (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),
@@ -117,9 +125,11 @@ def _transformers_class(transformers: Any, source: Source) -> Any:
 
 def _load_weights(model_class: Any, source: Source, **options: Any) -> Any:
     try:
-        model, found = model_class.from_pretrained(
-            source.name, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(0)  # what the files lack is the same in every load
+            model, found = model_class.from_pretrained(
+                source.name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            )
     except SafetensorError as error:
         raise ValueError(f"the weights in {source.name} are damaged: {error}") from error
     if found["mismatched_keys"]:

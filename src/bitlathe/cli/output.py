@@ -69,10 +69,11 @@ def megabytes(size: float) -> str:
 
 
 @contextmanager
-def step(description: str) -> Iterator[Callable[[str, int, int], None]]:
+def step(description: str, counting: str = "") -> Iterator[Callable[[str, int, int], None]]:
     """Show that something slow is under way: a bar on a terminal, one line in a log.
 
-    Yields a function of (item, done, total) that moves the bar.
+    Yields a function of (item, done, total) that moves the bar. If `counting` names the items,
+    a log gets a line for each move too.
     """
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(20), TimeElapsedColumn()
@@ -81,7 +82,20 @@ def step(description: str) -> Iterator[Callable[[str, int, int], None]]:
     if bar.disable:
         note(description)
     task = bar.add_task(description, total=None)
+
+    def move(_: str, done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if bar.disable and counting and done and total > 1:
+            note(f"{done} of {total} {counting} done")
+
     # What a model's own code prints must not land among the results.
     with redirect_stdout(sys.stderr), nullcontext() if bar.disable else bar:
-        yield lambda _, done, total: bar.update(task, completed=done, total=total)
+        yield move
         bar.update(task, completed=1, total=1)
+
+
+@contextmanager
+def silent_step(description: str, counting: str = "") -> Iterator[Callable[[str, int, int], None]]:
+    """`step` for the workers that leave the talking to their leader."""
+    with redirect_stdout(sys.stderr):
+        yield lambda *_: None

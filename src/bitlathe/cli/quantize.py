@@ -2,26 +2,35 @@
 
 import os
 import warnings
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import bitlathe as bl
+from bitlathe.bench import pretrained
 from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
+from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.source import SentenceModules, Source
 from bitlathe.bench.text import read_text
 from bitlathe.cli import options, output
 from bitlathe.cli.compare import show_comparison
 from bitlathe.cli.errors import describe
 from bitlathe.cli.recipe import Recipe
+from bitlathe.integrations.jobs import Job
+from bitlathe.integrations.workers import Workers, join_workers
 from bitlathe.models.folders import require_empty
+from bitlathe.models.unfinished import Unfinished
 
 
 def run(
     model: options.Model,
     folder: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder to write.")
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="A new or empty folder, or an unfinished one."
+        ),
     ],
     scheme: options.Scheme = None,
     matmul: options.Matmul = None,
@@ -44,19 +53,17 @@ def run(
     source = Source.find(model, trust_remote_code)
     source.require_float()
 
-    original = recipe.load(source)
-    float_bytes = bl.report(original.model).nbytes
-    quantized = recipe.apply(original if no_compare else original.twin())
-    with output.step(f"Saving to {folder}"):
-        extras = [original.preprocessor, SentenceModules(source)]
-        bl.save(quantized, folder, extras=[extra for extra in extras if extra is not None])
+    with join_workers() as workers:
+        float_bytes, saved_bytes = _stream(source, recipe, folder, workers)
+    if not workers.is_leader:
+        return
 
-    saved_bytes = bl.report(quantized).nbytes
     comparison = Comparison({"float": {"bytes": float_bytes}, "quantized": {"bytes": saved_bytes}})
     if not no_compare:
         try:
+            _require_memory(float_bytes + saved_bytes)
             with output.step("Comparing"):
-                comparison = compare(original, quantized, sample, tokens)
+                comparison = compare(*_load_both(source, recipe, folder), sample, tokens)
         except Exception as error:  # a model may need inputs that we cannot make up
             warnings.warn(f"saved, but only sizes are compared: {describe(error)}", stacklevel=1)
 
@@ -70,9 +77,42 @@ def run(
         show_comparison(comparison, dtype, recipe.scheme.weights)
 
 
+def _stream(source: Source, recipe: Recipe, folder: Path, workers: Workers) -> tuple[int, int]:
+    """Write the checkpoint without ever holding the model. Returns its sizes before and after."""
+    step = output.step if workers.is_leader else output.silent_step
+    with step(f"Reading {source.name}"):
+        subject, files = pretrained.load_deferred(source, recipe.dtype)
+    float_bytes = bl.report(subject.model).nbytes
+    extras = [
+        extra for extra in (subject.preprocessor, SentenceModules(source)) if extra is not None
+    ]
+    job = Job(subject.model, recipe.scheme, recipe.layers, source.config, files, extras)
+    with step(f"Quantizing to {recipe.scheme.weights} in {folder}", counting="shards") as progress:
+        job.run(folder, workers, partial(progress, ""))
+    return float_bytes, bl.report(subject.model).nbytes
+
+
+def _load_both(source: Source, recipe: Recipe, folder: Path) -> tuple[Pretrained, Any]:
+    with warnings.catch_warnings(action="ignore"):  # they were given when it was first read
+        original = pretrained.load(source, recipe.dtype)
+    return original, bl.load(folder, trust_remote_code=source.trust_remote_code)
+
+
+def _require_memory(nbytes: int) -> None:
+    memory = (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else nbytes
+    )
+    if nbytes > memory:
+        raise OSError(
+            f"the two models need {output.megabytes(nbytes)} of memory, "
+            f"and this machine has {output.megabytes(memory)}"
+        )
+
+
 def _require_writable(folder: Path) -> None:
     """Find out now what saving would find out after minutes of work."""
-    require_empty(folder)
+    if not Unfinished(folder).exists():
+        require_empty(folder)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"cannot create {folder}: {nearest} is a file")

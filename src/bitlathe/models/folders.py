@@ -22,6 +22,7 @@ WEIGHTS = "model.safetensors"
 _WEIGHT_NAMES = (WEIGHTS, "diffusion_pytorch_model.safetensors")
 _LARGEST_JSON = 100 << 20
 _STAGING = ".bitlathe-partial-"
+WORKSHOP = f"{_STAGING}job"  # inside a folder that is being written shard by shard
 
 
 def quantization_config(recipe: Recipe) -> dict[str, Any]:
@@ -44,9 +45,11 @@ def recipe_in(fields: Mapping[str, Any]) -> Recipe:
 def read_config(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
+    if not (folder / CONFIG).is_file() and (folder / WORKSHOP).is_dir():
+        raise ValueError(f"{folder} is unfinished; repeat the `bitlathe quantize` that began it")
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a bitlathe checkpoint: it has no {CONFIG}")
-    config = _read_json(folder / CONFIG)
+    config = read_json(folder / CONFIG)
     fields = config.get("quantization_config")
     if not isinstance(fields, dict) or fields.get("quant_method") != METHOD:
         raise ValueError(f"{folder} is not a bitlathe checkpoint: its {CONFIG} does not say so")
@@ -72,7 +75,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _shards(index: Path) -> list[Path]:
-    names = _read_json(index).get("weight_map")
+    names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not names:
         raise ValueError(f"{index} is damaged: it has no weight_map")
     for name in names.values():
@@ -85,7 +88,7 @@ def _shards(index: Path) -> list[Path]:
     return [index.parent / name for name in sorted(set(names.values()))]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _LARGEST_JSON:
         raise ValueError(f"{path} is larger than the limit of {_LARGEST_JSON >> 20} MiB")
     try:

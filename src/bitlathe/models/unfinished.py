@@ -1,0 +1,119 @@
+"""A checkpoint's folder while its shards are being written, perhaps over several runs.
+
+A shard appears only when it is whole. The index and then the config come last, and without them
+nothing takes the folder for a model.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitlathe.models import folders
+from bitlathe.models.tensor_files import Entry, Pending, stored_in, write_tensors
+
+_SPARE_BYTES = 8 << 20  # for headers and the index
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    folder: Path
+
+    @property
+    def _workshop(self) -> Path:
+        return self.folder / folders.WORKSHOP
+
+    @property
+    def _record(self) -> Path:
+        return self._workshop / "job.json"
+
+    @property
+    def outline(self) -> Path:
+        """Where everything but the shards waits."""
+        return self._workshop / "outline"
+
+    def exists(self) -> bool:
+        return self._record.is_file()
+
+    def begin(self, job: Mapping[str, Any]) -> None:
+        """Start the job, or take it up again. Any other job's work is refused and left alone."""
+        if self.exists():
+            earlier = folders.read_json(self._record)
+            for aspect, value in json.loads(json.dumps(job)).items():
+                if earlier.get(aspect) != value:
+                    raise FileExistsError(
+                        f"{self.folder} holds an unfinished run with {aspect}; repeat that run "
+                        "to resume it, or delete the folder"
+                    )
+            for path in self._workshop.iterdir():
+                if path != self._record:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+            return
+        folders.require_empty(self.folder)
+        self._workshop.mkdir(parents=True, exist_ok=True)
+        _write_json(self._workshop / "draft.json", job).rename(self._record)
+
+    def has(self, shard: str, tensors: Mapping[str, Entry]) -> bool:
+        try:
+            found = stored_in(self.folder / shard)
+        except (OSError, ValueError):
+            return False
+        return _contents(found) == _contents(tensors)
+
+    def require_room(self, nbytes: int) -> None:
+        needed, free = nbytes + _SPARE_BYTES, shutil.disk_usage(self.folder).free
+        if free < needed:
+            raise OSError(
+                f"not enough disk space for {self.folder}: it needs {needed / 1e6:,.0f} MB more, "
+                f"and {free / 1e6:,.0f} MB are free"
+            )
+
+    def write(self, shard: str, tensors: Mapping[str, Pending]) -> None:
+        draft = self._workshop / uuid.uuid4().hex
+        try:
+            write_tensors(draft, tensors)
+            draft.replace(self.folder / shard)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def finish(self, weights: str, shards: Mapping[str, Mapping[str, Entry]]) -> None:
+        if weights not in shards:
+            index = {
+                "metadata": {"total_size": sum(map(total_bytes, shards.values()))},
+                "weight_map": {name: shard for shard, names in shards.items() for name in names},
+            }
+            _write_json(self.outline / f"{weights}.index.json", index)
+        for path in sorted(self.outline.iterdir(), key=lambda path: path.name == folders.CONFIG):
+            if path.is_dir():  # an earlier run may have been killed just after moving it
+                shutil.rmtree(self.folder / path.name, ignore_errors=True)
+            path.replace(self.folder / path.name)
+        shutil.rmtree(self._workshop)
+
+    def abandon(self, shards: list[str], *, keep_folder: bool) -> None:
+        for shard in shards:
+            (self.folder / shard).unlink(missing_ok=True)
+        shutil.rmtree(self._workshop, ignore_errors=True)
+        if not keep_folder:
+            with suppress(OSError):
+                self.folder.rmdir()
+
+
+def total_bytes(tensors: Mapping[str, Entry]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _contents(tensors: Mapping[str, Entry]) -> dict[str, Entry]:
+    return {name: Entry(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+
+def _write_json(path: Path, fields: Mapping[str, Any]) -> Path:
+    with path.open("w") as file:
+        json.dump(fields, file, indent=2)
+        file.flush()
+        os.fsync(file.fileno())
+    return path
