@@ -11,6 +11,8 @@ from bitlathe.jit.targets import TARGETS
 from support import foreign
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+if not torch.cuda.is_available():  # Triton reads this as it is imported, which torch may do first
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded",

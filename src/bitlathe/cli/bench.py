@@ -27,12 +27,16 @@ def run(
         float,
         typer.Option(min=0, max=100, metavar="FACTOR", help="Measure this many times longer."),
     ] = 1.0,
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="cpu, or cuda to check and time the GPU kernels.")
+    ] = "cpu",
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Time bitlathe beside the installed peers."""
     known = {name: name for name in suites.names()}
-    chosen = [look_up("suite", name, known) for name in names or known]
+    usual = look_up("device", device, {"cpu": [n for n in known if n != "gpu"], "cuda": ["gpu"]})
+    chosen = [look_up("suite", name, known) for name in names or usual]
     facts = machine.describe()
     if not as_json:
         output.show("{threads} threads of {processor}, target {target}".format_map(facts))
@@ -44,7 +48,7 @@ def run(
                 if not as_json:
                     _show(name, result)
         except MissingExtra as reason:
-            if names:
+            if names or device != "cpu":
                 raise
             output.note(f"skipped the {name} suite: {reason}")
     if as_json:

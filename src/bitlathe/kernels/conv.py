@@ -21,6 +21,7 @@ from bitlathe.kernels.cpu.conv.patches import Patches
 from bitlathe.kernels.cpu.conv.plan import Block
 from bitlathe.kernels.cpu.conv.winograd import Winograd
 from bitlathe.kernels.cpu.products import WORDS, Arithmetic, Product, products_of
+from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.linear import settle_route
 from bitlathe.kernels.lookup import DEQUANTIZE
 from bitlathe.kernels.problems import LookupProblem
@@ -120,7 +121,11 @@ def _generated() -> Iterator[Candidate[ConvProblem, ConvKernel]]:
 
 CONV: Table[ConvProblem, ConvKernel] = Table(
     "conv",
-    [*_generated(), Candidate("conv.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)])],
+    [
+        *_generated(),
+        *gpu.CONV,
+        Candidate("conv.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)]),
+    ],
     alternatives={"dtype": FLOAT_DTYPES},
 )
 

@@ -14,6 +14,7 @@ from bitlathe.kernels.elementwise_problem import (
     ElementwiseKernel,
     ElementwiseProblem,
 )
+from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.reference.elementwise import run_elementwise
 from bitlathe.kernels.requirements import ON_CPU
 
@@ -70,4 +71,5 @@ def _reference(problem: ElementwiseProblem) -> ElementwiseKernel:
 
 
 _CANDIDATES = [candidate for target in TARGETS.values() for candidate in _generated(target)]
+_CANDIDATES += gpu.ELEMENTWISE
 ELEMENTWISE = Table("elementwise", [*_CANDIDATES, Candidate("elementwise.reference", _reference)])

@@ -12,6 +12,7 @@ from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu import linear as generated
 from bitlathe.kernels.cpu.matmul import FEW_ROWS
 from bitlathe.kernels.cpu.products import products_of
+from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.problems import LinearKernel, LinearProblem
 from bitlathe.kernels.reference import linear as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
@@ -48,7 +49,11 @@ def _generated() -> Iterator[Candidate[LinearProblem, LinearKernel]]:
 
 LINEAR: Table[LinearProblem, LinearKernel] = Table(
     "linear",
-    [*_generated(), Candidate("linear.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)])],
+    [
+        *_generated(),
+        *gpu.LINEAR,
+        Candidate("linear.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)]),
+    ],
     alternatives={"dtype": FLOAT_DTYPES},
 )
 

@@ -91,6 +91,7 @@ def _patches(x: Tensor, geometry: Geometry, first: int, rows: int) -> Tensor:
         *(x, x.stride(0), x.stride(1), axes[::-1], patches, first, rows),
         *(geometry.inputs, geometry.columns, geometry.padding_mode, geometry.transposed),
         *(_ROWS, _COLUMNS),
+        enable_fp_fusion=False,  # Triton warns when this is left open
     )
     return patches
 

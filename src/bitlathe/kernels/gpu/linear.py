@@ -84,6 +84,7 @@ class Linear:
         one_row[(panels,)](
             *(work.x, work.matrix, work.ends, work.coding, tile.blocks, tile.stages),
             num_warps=tile.warps,
+            enable_fp_fusion=True,
         )
 
     def _fused(self, work: Work) -> None:
@@ -100,6 +101,7 @@ class Linear:
             *(work.x, work.matrix, work.ends, shares, rows, work.coding),
             *(tile.outputs, tile.rows, tile.blocks, share),
             num_warps=tile.warps,
+            enable_fp_fusion=True,
             num_stages=tile.stages,
         )
         if shares is not None:

@@ -40,6 +40,7 @@ class Work(NamedTuple):
         matmul.gather_shares[(cdiv(outputs, 512) * cdiv(rows, together),)](
             *(shares, shares.stride(1), self.matrix, self.ends, rows, self.coding),
             *(len(shares), 512, together),
+            enable_fp_fusion=True,
         )
 
 
@@ -59,6 +60,7 @@ def in_triton(work: Work, slab: Tensor) -> None:
         *(x, weights, work.matrix, work.ends, rows, work.coding),
         *(tile.outputs, tile.rows, tile.blocks, described),
         num_warps=tile.warps,
+        enable_fp_fusion=True,
         num_stages=tile.stages,
     )
 

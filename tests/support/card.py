@@ -1,0 +1,33 @@
+"""A card that is not there: CPU tensors are dispatched as if they were on it."""
+
+from dataclasses import replace
+
+from bitlathe.dispatch import ISA_LIMIT, Table, cuda
+from bitlathe.kernels import conv, linear
+from bitlathe.ops import _arrays, _linear, _registry
+
+
+def pretend(monkeypatch, capability, processors):
+    """Returns a function to call afterwards, which drops the kernels prepared meanwhile."""
+    from bitlathe.kernels.gpu import tiling
+
+    def choose(table, problem):
+        if ISA_LIMIT.get() != "reference" and problem.device == "cpu":
+            problem = replace(problem, device="cuda")
+        return table._build_best(problem)
+
+    def settle_route(name, weights, _device):
+        return linear.settle_route(name, weights, "cuda")
+
+    def forget():
+        _arrays._prepare.cache_clear()
+        _registry._kernels_for.cache_clear()
+
+    monkeypatch.setattr(Table, "choose", choose)
+    for module in (_linear, conv):
+        monkeypatch.setattr(module, "settle_route", settle_route)
+    monkeypatch.setattr(cuda, "capability", lambda: capability)
+    monkeypatch.setattr(tiling, "is_hopper", lambda: capability == cuda.HOPPER)
+    monkeypatch.setattr(tiling, "processors", lambda _: processors)
+    forget()
+    return forget
