@@ -21,6 +21,7 @@ from bitlathe.fit.inputs import Inputs, bytes_for
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.models.sites import Site
 from bitlathe.models.watching import Watched, Watching
+from bitlathe.nn._recurrent_stack import FusedRecurrence
 from bitlathe.nn._weight import QuantizedWeight
 
 Batch = Tensor | Sequence[Any] | Mapping[str, Any]
@@ -66,11 +67,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         fused_attention = torch.backends.mha.get_fastpath_enabled()
         stack.callback(torch.backends.mha.set_fastpath_enabled, fused_attention)
         torch.backends.mha.set_fastpath_enabled(False)
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-            for fused_cells in backends:
-                stack.callback(setattr, fused_cells, "enabled", fused_cells.enabled)
-                fused_cells.enabled = False
+        if any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in model.modules()):
+            stack.enter_context(FusedRecurrence())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch._C._DisableAutocast())
         stack.enter_context(torch.no_grad())

@@ -58,6 +58,12 @@ def _arrange_experts(module: nn.Module, shape: Shape) -> Arrangement:
     return Arrangement.of(shape, transposed=bool(getattr(module, "is_transposed", by_input)))
 
 
+def _recurrent_weights(module: nn.Module) -> Sequence[str]:
+    if isinstance(module, nn.RNNBase):
+        return [name for name in module._flat_weights_names if name.startswith("weight")]
+    return ("weight_ih", "weight_hh") if isinstance(module, nn.RNNCellBase) else ()
+
+
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 KINDS = (
@@ -66,16 +72,24 @@ KINDS = (
     Kind("linear", _conv1d_weights, lambda _, shape: Arrangement.of(shape, transposed=True)),
     Kind("convolution", _instances(CONVOLUTIONS, "weight"), arrange_filter, any_size=True),
     Kind("attention", _instances(nn.MultiheadAttention, *_PROJECTIONS), _arrange_attention),
+    Kind("recurrent", _recurrent_weights),
     Kind("experts", _expert_weights, _arrange_experts),
 )
 # Any other parameter with two or more axes. It is quantized only where `layers` names it.
 OTHER = Kind("other", lambda _: ())
 
+_RECURRENT = {
+    getattr(nn, name): getattr(bitlathe.nn, name)
+    for name in ("RNN", "LSTM", "GRU", "RNNCell", "LSTMCell", "GRUCell")
+}
+# These have kernels for float weights too. One that the user built stays what it is.
+ALSO_FLOAT = tuple(_RECURRENT.values())
 # Exactly these classes are swapped. A subclass keeps its code and gets only the weight.
 SWAPS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: bitlathe.nn.Linear,
     nn.Embedding: bitlathe.nn.Embedding,
     **{layer: getattr(bitlathe.nn, layer.__name__) for layer in CONVOLUTIONS},
+    **_RECURRENT,
 }
 
 

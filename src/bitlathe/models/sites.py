@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from bitlathe.models.computed import computed_weights
-from bitlathe.models.kinds import OTHER, SWAPS, Kind, weight_kinds
-from bitlathe.nn._hooks import add_hooks, quantized_parameters, remove_hooks
+from bitlathe.models.kinds import ALSO_FLOAT, OTHER, SWAPS, Kind, weight_kinds
+from bitlathe.nn._hooks import add_hooks, quantized_parameters, relist_parameters, remove_hooks
 from bitlathe.nn._weight import Arrangement
+
+_SWAPPED = "_bitlathe_swapped"  # on a module that was torch's before it was quantized
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,15 @@ def adapt(module: nn.Module) -> None:
     """Give the module the class and the hooks that suit the weights it holds now."""
     if quantized_parameters(module):
         add_hooks(module)
+        if SWAPS.get(type(module)) in ALSO_FLOAT:
+            vars(module)[_SWAPPED] = True
         module.__class__ = SWAPS.get(type(module), type(module))
     else:
         remove_hooks(module)
         plain = {ours: theirs for theirs, ours in SWAPS.items()}
-        module.__class__ = plain.get(type(module), type(module))
+        if vars(module).pop(_SWAPPED, type(module) not in ALSO_FLOAT):
+            module.__class__ = plain.get(type(module), type(module))
+    relist_parameters(module)
 
 
 def _layers(model: nn.Module) -> Iterable[tuple[str, nn.Module]]:

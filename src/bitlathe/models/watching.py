@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bitlathe.nn._weight import Arrangement
+from bitlathe.ops._recurrent import RECURRENT_OP, multiplied_rows
 
 aten = torch.ops.aten
 # The positions of the two factors among each product's arguments.
@@ -57,6 +58,9 @@ class Watching(TorchDispatchMode):
                     self._note_product(b.T, a)
         elif func is aten.convolution.default and _is_dense(args[1]):
             self._note_convolution(*args)
+        elif func is RECURRENT_OP:
+            for weight, rows in multiplied_rows(*args):
+                self._note_product(rows, weight)
         return func(*args, **kwargs)
 
     def _note_product(self, rows: Tensor, weight: Tensor) -> None:

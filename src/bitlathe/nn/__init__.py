@@ -10,8 +10,12 @@ from bitlathe.nn._conv import (
     ConvTranspose3d,
 )
 from bitlathe.nn._layers import Embedding, Linear
+from bitlathe.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -19,5 +23,8 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "Embedding",
+    "GRUCell",
+    "LSTMCell",
     "Linear",
+    "RNNCell",
 ]

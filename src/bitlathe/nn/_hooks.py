@@ -32,6 +32,15 @@ def remove_hooks(module: nn.Module) -> None:
                 vars(module).pop("_apply", None)
 
 
+def relist_parameters(module: nn.Module) -> None:
+    """torch's recurrent modules keep a second list of them, which would hold on to old ones."""
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+        # A meta tensor is filled by swapping it, which torch refuses if it has a weak reference.
+        pairs = zip(module._flat_weight_refs, module._flat_weights, strict=True)
+        module._flat_weight_refs = [None if w is None or w.is_meta else ref for ref, w in pairs]
+
+
 def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
     """Behind `.to()`. torch would swap a tensor subclass, which fails once it has been traced."""
     weights = quantized_parameters(module)
@@ -53,6 +62,7 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
             module._parameters[name] = as_parameter(converted)  # type: ignore[assignment]
         elif converted is not weight:
             weight.data = converted
+    relist_parameters(module)
     return module
 
 

@@ -17,7 +17,7 @@ from bitlathe.ops._qweight import QWeight
 _LIBRARY = torch.library.Library("bitlathe", "FRAGMENT")
 
 
-def define(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def define(schema: str, run: Callable[..., object], fake: Callable[..., object]) -> Any:
     """Register an operator. `fake` checks the arguments and allocates the result."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")

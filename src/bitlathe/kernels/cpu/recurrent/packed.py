@@ -1,0 +1,119 @@
+"""Rows times a quantized matrix, by the generators of the linear layer."""
+
+from dataclasses import dataclass
+from operator import add
+
+from bitlathe.formats.panels import BLOCK
+from bitlathe.formats.routes import SMALLEST_PEAK
+from bitlathe.jit.builder import Builder
+from bitlathe.jit.math.pieces import ROUNDER, clamp
+from bitlathe.jit.targets import Target
+from bitlathe.jit.types import F32, I32, U8
+from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.cpu.activations import (
+    EncodedRows,
+    encode_row,
+    encode_span,
+    read_blocks,
+    row_stride,
+)
+from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.matmul import FEW_ROWS, Matmul, thread_scratch_bytes, tile_for
+from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.products.bytes import UnsignedBytes
+from bitlathe.kernels.cpu.recurrent.multiplier import Multiplier, Request, Size
+from bitlathe.kernels.recurrent_problem import MIDDLE_CODE, TOP_CODE
+
+
+class PairedBytes(UnsignedBytes):
+    """The same sums by three instructions of plain x86, for rows from `_encode_paired`."""
+
+    name, primitive = "paired_bytes", "dot4_paired"
+
+
+PAIRED_BYTES = PairedBytes()
+
+
+def unsigned_codes(values: Value, grid: Pointer) -> Value:
+    """`clamp(round(values * scale + shift), 0, 255)`, ties to even, as F32. NaN stays NaN."""
+    steps = clamp(values * grid.load() + (grid + 1).load(), 0.0, float(TOP_CODE))
+    return steps + ROUNDER[F32] - ROUNDER[F32]
+
+
+def on_grid(values: Value, grid: Pointer) -> Value:
+    """What the u8 codes of these values stand for."""
+    return (unsigned_codes(values, grid) - (grid + 1).load()) / grid.load()
+
+
+@dataclass(frozen=True)
+class Packed(Multiplier):
+    arithmetic: Arithmetic
+    inputs: str | None  # as in `Quantized`
+
+    def width(self, target: Target) -> int:
+        return tile_for(target, self.arithmetic).columns
+
+    def room(self, target: Target, rows: Size, columns: Size, kept_outputs: Size) -> Size:
+        encoded = rows * row_stride(self.arithmetic, (columns + (BLOCK - 1)) & -BLOCK)
+        return encoded + thread_scratch_bytes(target, self.arithmetic)
+
+    def serve(self, v: Builder, request: Request) -> None:
+        arithmetic, room = self.arithmetic, v.pointer(request.room, U8)
+        packed = v.pointer(request.weights, U8)
+        weights = PackedMatrix(arithmetic.weights, packed, request.outputs, request.columns)
+        past_scratch = room + thread_scratch_bytes(v.target, arithmetic)
+        encoded = EncodedRows(arithmetic, past_scratch, weights.padded_columns)
+        with self.sources(v, request) as (row, source):
+            if self.inputs:
+                _ENCODERS[self.inputs](v, request, source, encoded.from_row(row))
+            else:
+                encode_row(v, read_blocks(source, request.columns), encoded.from_row(row), weights)
+        few = request.rows <= FEW_ROWS
+        with self.stripes(v, request, may_turn=few) as stripe:
+            matmul = Matmul(v, encoded, request.rows, weights, lambda _: stripe.finisher(), room)
+            with v.when(few):
+                matmul.stream_stripe(stripe.first // stripe.width)
+            with v.when(~few):
+                matmul.stage_stripe(stripe.first // stripe.width, v.index(0), request.rows)
+
+
+def _encode_unsigned(v: Builder, request: Request, source: Pointer, row: EncodedRows) -> None:
+    """Codes go in less 128, as signed bytes. That and the shift are folded into the bias.
+
+    The sums stay exact with -128: every product's capacity is rounded down to a power of two, and
+    that many columns of `128 * top code` still fit.
+    """
+    grid, read = v.pointer(request.grid, F32), read_blocks(source, request.columns)
+    faults = v.variable(v.constant(0, F32, BLOCK))
+    with v.loop(0, row.padded_columns, BLOCK) as column:
+        block = read(column)
+        faults.value += block - block
+    scale = 1.0 / grid.load() + v.reduce(faults.value, add)  # NaN unless the row is finite
+
+    def codes(column: Value) -> Value:
+        left = v.minimum(request.columns - column, BLOCK).to(I32)
+        inside = v.constant(range(BLOCK), I32) < left
+        return v.select(inside, unsigned_codes(read(column), grid) - float(MIDDLE_CODE), 0.0)
+
+    with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
+        encode_span(v, codes, row, first, v.constant(1, F32), scale)
+
+
+def _encode_paired(v: Builder, request: Request, source: Pointer, row: EncodedRows) -> None:
+    """Scale so that each value, and each aligned pair's sum, is within +-127.
+
+    Rounding adds at most 1 to a pair. Against weights of 0 to 255, two codes of one sign then give
+    at most 255 * 128 = 32640, and two of opposite signs less: a pair of products fits 16 bits.
+    """
+    read, peaks = read_blocks(source, request.columns), v.variable(v.constant(0, I32, BLOCK))
+    with v.loop(0, row.padded_columns, BLOCK) as column:
+        block = read(column)
+        pairs = block + block.shuffle(lane ^ 1 for lane in range(BLOCK))
+        for values in (block, pairs):  # as integers, magnitudes keep their order, with NaN on top
+            peaks.value = v.maximum(peaks.value, abs(values).view(I32))
+    peak = v.maximum(SMALLEST_PEAK, v.reduce(peaks.value, v.maximum).view(F32))
+    with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
+        encode_span(v, read, row, first, 127.0 / peak, peak / 127.0 + (peak - peak))
+
+
+_ENCODERS = {"u8": _encode_unsigned, "paired int8": _encode_paired}

@@ -1,0 +1,44 @@
+"""The candidates for `recurrent`: one direction of one layer, over all of its steps."""
+
+from functools import partial
+
+from bitlathe.dispatch import Candidate, OneOf, Table, best_target
+from bitlathe.formats.routes import ROUTES
+from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
+from bitlathe.jit import host
+from bitlathe.jit.targets import TARGETS
+from bitlathe.kernels.cpu.recurrent import launch
+from bitlathe.kernels.cpu.recurrent.packed import PAIRED_BYTES
+from bitlathe.kernels.linear import settle_route
+from bitlathe.kernels.recurrent_problem import Quantized, RecurrentKernel, RecurrentProblem
+from bitlathe.kernels.reference import recurrent as reference
+from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU
+
+_GENERATED: list[Candidate[RecurrentProblem, RecurrentKernel]] = [
+    Candidate(f"recurrent.{name}", partial(launch.build, target), [ON_CPU, F32_OR_HALF], target)
+    for name, target in TARGETS.items()
+]
+RECURRENT: Table[RecurrentProblem, RecurrentKernel] = Table(
+    "recurrent",
+    [
+        *_GENERATED,
+        Candidate("recurrent.reference", reference.build, [OneOf("dtype", FLOAT_DTYPES)]),
+    ],
+    alternatives={"dtype": FLOAT_DTYPES},
+)
+
+
+def settle(route: str, weights: WeightFormat, device: str, *, bounded: bool) -> Quantized:
+    """What `auto` means for a matrix whose inputs are `bounded` states, or else anything.
+
+    Calibrated integer weights take u8 inputs. States within +-1 have no outliers to need 16 bits
+    for, so they take bytes where that is faster.
+    """
+    if weights.static and weights.is_plain and route in ("auto", "int8"):
+        return Quantized(weights, ROUTES["int8"], "u8")
+    settled = settle_route(route, weights, device)
+    if route == "auto" and bounded and weights.is_plain and settled == ROUTES["int16"]:
+        tiles = (best_target() or host.best_target()).tiles
+        if PAIRED_BYTES.primitive in tiles:
+            return Quantized(weights, ROUTES["int8"], "paired int8")
+    return Quantized(weights, settled)
