@@ -30,6 +30,8 @@ def test_vmap(table):
     [
         (INDICES + 1, IndexError, "index 50 is out of range"),
         (INDICES - 1, IndexError, "index -1 is out of range"),
+        (torch.tensor([50]), IndexError, "index 50 is out of range"),
+        (torch.arange(-1, 50), IndexError, "index -1 is out of range"),
         (INDICES.float(), TypeError, "not float32"),
         (INDICES.bool(), TypeError, "not bool"),
         (INDICES.to("meta"), ValueError, "on meta"),

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from bitlathe.formats.scheme import Scheme, as_scheme
 from bitlathe.nn._hooks import add_hooks
 from bitlathe.nn._weight import Arrangement, QuantizedWeight, quantize_weight
-from bitlathe.ops import linear
+from bitlathe.ops import embedding, linear
 
 
 class _QuantizedLayer(nn.Module):
@@ -50,3 +50,10 @@ class Embedding(_QuantizedLayer, nn.Embedding):
 
     The constructor takes torch's arguments and `scheme=`, and quantizes torch's initial weights.
     """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_dynamo_compiling() and type(input) is Tensor and self.max_norm is None:
+            weight: Any = self._parameters.get("weight")
+            if type(weight) is QuantizedWeight and weight._matrix_axes == (0, 1):
+                return embedding(input, weight._qweight)
+        return super().forward(input)

@@ -23,47 +23,58 @@ from bitlathe.ops._operands import (
 from bitlathe.ops._qweight import QWeight
 from bitlathe.ops._registry import define, header_of, weight_of
 
+_FEW_INDICES = 48  # Python finds the extremes of so few sooner than torch does
+
 
 def embedding(indices: Tensor, weight: QWeight) -> Tensor:
     """The rows of `weight` that `indices` names. Only those rows are decoded."""
+    eager = not is_dynamo_compiling()
+    if eager and type(weight) is QWeight and is_plain(indices) and not is_observed():
+        return _run(indices, weight)
     require_tensor("indices", indices)
     require_qweight(weight)
-    if not is_dynamo_compiling():
-        if is_plain(indices) and not is_observed():
-            return _run(indices, weight)
-        if indices.is_nested:
-            parts = [embedding(part, weight) for part in indices.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=indices.layout)
-        indices = dense(indices)
-    out: Tensor = EMBEDDING_OP(indices, weight._buffer, weight._description)
+    if eager and indices.is_nested:
+        parts = [embedding(part, weight) for part in indices.unbind()]
+        return torch.nested.as_nested_tensor(parts, layout=indices.layout)
+    out: Tensor = EMBEDDING_OP(dense(indices), weight._buffer, weight._description)
     return out
 
 
 def _run(indices: Tensor, weight: QWeight) -> Tensor:
-    out = _allocate_for(indices, weight._header, weight.device)
-    key = ("embedding", ISA_LIMIT.get())
+    """For a plain tensor. All that is left to check, but for its values, follows from the key."""
+    key = ("embedding", indices.dtype, indices.device, ISA_LIMIT.get())
     prepared = weight._prepared.get(key)
     if prepared is None:
+        _check(indices, weight._header, weight.device)
         problem = LookupProblem(weight._header.format, weight.dtype, weight.device.type)
         prepared = weight._prepared[key] = EMBEDDING.choose(problem)
     choice, kernel = prepared
     record(choice)
-    if indices.numel():
-        rows = weight._layout.rows
-        for index in map(int, indices.aminmax()):
-            if not 0 <= index < rows:
-                raise IndexError(f"index {index} is out of range for a table of {rows} rows")
-        kernel(weight._layout, weight._buffer, indices.long(), out)
+    layout = weight._layout
+    out = indices.new_empty(*indices.shape, layout.columns, dtype=weight._header.dtype)
+    if count := indices.numel():
+        for index in _extremes(indices, count):
+            if not 0 <= index < layout.rows:
+                raise IndexError(f"index {index} is out of range for a table of {layout.rows} rows")
+        kernel(layout, weight._buffer, indices.long(), out)
     return out
 
 
-def _allocate_for(indices: Tensor, header: Header, device: torch.device) -> Tensor:
+def _extremes(indices: Tensor, count: int) -> list[int]:
+    if count == 1:
+        return [int(indices.item())]
+    if count > _FEW_INDICES:
+        return [*map(int, indices.aminmax())]
+    values = indices.flatten().tolist()
+    return [min(values), max(values)]
+
+
+def _check(indices: Tensor, header: Header, device: torch.device) -> None:
     if len(header.shape) != 2:
         raise ValueError(f"a table has two axes; this weight has shape {list(header.shape)}")
     if indices.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"indices must be int64 or int32, not {dtype_name(indices.dtype)}")
     require_device("index tensor", indices, device)
-    return indices.new_empty((*indices.shape, header.shape[1]), dtype=header.dtype)
 
 
 def _run_op(indices: Tensor, buffer: Tensor, description: str) -> Tensor:
@@ -71,7 +82,9 @@ def _run_op(indices: Tensor, buffer: Tensor, description: str) -> Tensor:
 
 
 def _allocate(indices: Tensor, buffer: Tensor, description: str) -> Tensor:
-    return _allocate_for(indices, header_of(description), buffer.device)
+    header = header_of(description)
+    _check(indices, header, buffer.device)
+    return indices.new_empty((*indices.shape, header.shape[1]), dtype=header.dtype)
 
 
 def _run_batched(_: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, Any]:
