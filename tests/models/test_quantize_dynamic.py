@@ -53,9 +53,14 @@ def test_a_tied_table_stays_float_and_such_a_model_loads_again(tmp_path):
     assert torch.equal(bl.load(tmp_path, model=TiedModel())(TOKENS), model(TOKENS))
 
 
+def test_float16_keeps_the_precision_of_float16():
+    model, x = mlp(), torch.randn(3, 64)
+    halved = bl.quantize_dynamic(model, dtype=torch.float16)
+    assert set(formats(halved).values()) == {"float16"}
+    assert 0 < error(halved(x), model(x)) < 5e-4
+
+
 def test_what_differs_from_torch_is_said():
-    with pytest.warns(UserWarning, match="float16 is served by int8"):
-        bl.quantize_dynamic(mlp(), dtype=torch.float16)
     with pytest.raises(ValueError, match="unknown dtype 'int32'"):
         bl.quantize_dynamic(mlp(), dtype=torch.int32)
     with pytest.raises(ValueError, match="'fc', which is not a module"):

@@ -1,7 +1,6 @@
 """A stand-in for the deprecated `torch.ao.quantization.quantize_dynamic`."""
 
 import copy
-import warnings
 from collections.abc import Collection, Mapping
 from itertools import accumulate
 from typing import Any
@@ -21,7 +20,7 @@ _SCHEMES = {
     "qint8": Scheme("int8"),
     "quint8": Scheme("uint8"),
     "quint4x2": Scheme("uint4"),
-    "float16": Scheme("int8", matmul="dequantize"),
+    "float16": Scheme("float16", matmul="dequantize"),
 }
 _DEFAULT_TYPES = (nn.Linear, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell)
 _TABLE_TYPES = (nn.Embedding, nn.EmbeddingBag)
@@ -80,8 +79,6 @@ def _scheme_of(choice: Any) -> Scheme:
     if isinstance(choice, Scheme | str):
         return Recipe.of(choice).scheme
     dtype = choice.weight().dtype if hasattr(choice, "weight") else choice
-    if dtype == torch.float16:
-        warnings.warn("float16 is served by int8 weights with float activations", stacklevel=1)
     return look_up("dtype", dtype_name(dtype), _SCHEMES)
 
 
