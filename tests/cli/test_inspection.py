@@ -8,6 +8,7 @@ import bitlathe as bl
 
 def test_explain_counts_the_calls_of_each_pass(cli, quantized_llama):
     choices = json.loads(cli("explain", quantized_llama, "--json").stdout)["choices"]
+    assert set(choices[0]) == {"pass", "calls", "op", "kernel", "target", "problem", "rejected"}
     for name in ("prefill", "decode"):
         assert sum(c["calls"] for c in choices if (c["pass"], c["op"]) == (name, "linear")) == 8
 

@@ -1,7 +1,6 @@
 """`bitlathe explain`"""
 
 from collections import Counter
-from dataclasses import asdict
 from typing import Annotated
 
 import torch
@@ -12,6 +11,8 @@ from bitlathe.bench.samples import forward, sample_inputs
 from bitlathe.bench.source import Source
 from bitlathe.cli import options, output
 from bitlathe.cli.recipe import Recipe
+
+_FIELDS = ("op", "kernel", "target", "problem", "rejected")
 
 
 def run(
@@ -41,7 +42,7 @@ def run(
 
     if as_json:
         choices = [
-            {"pass": name, "calls": calls, **asdict(choice)}
+            {"pass": name, "calls": calls, **{key: getattr(choice, key) for key in _FIELDS}}
             for name, explanation in explained.items()
             for choice, calls in Counter(explanation).items()
         ]
