@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import bitlathe as bl
@@ -80,6 +81,11 @@ def test_types_may_be_numpy_types_or_names():
 def test_a_combination_outside_the_table_names_the_nearest(call, nearest):
     with pytest.raises(bl.UnsupportedError, match=f"nearest that work: .*{nearest}"):
         call()
+
+
+def test_the_first_offer_keeps_the_type_of_the_data():
+    with pytest.raises(bl.UnsupportedError, match=r"work: \(alpha float64, x float64"):
+        blas.scal(np.float32(2), np.ones(3))
 
 
 @pytest.mark.parametrize(
@@ -187,3 +193,45 @@ def test_the_docs_hold_the_type_table():
 def test_the_examples_in_the_docs_run():
     for snippet in re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL):
         exec(snippet, {})
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_a_repeated_call_on_arrays_is_checked_like_the_first(dtype):
+    m, other = (np.arange(16).reshape(4, 4) % 3).astype(dtype), np.ones((4, 4), dtype)
+    for a in (m, m, m[::-1], m[::-1]):
+        product = blas.gemm(a, m, alpha=2)
+        assert product.dtype == dtype
+        assert np.array_equal(product, 2 * a.astype(float) @ m.astype(float))
+        assert blas.gemm(a, m, other) is other
+        assert type(blas.dot(a[:, 0], m[:, 1])) is dtype
+        assert np.array_equal(blas.copy(a, other), a)
+    with pytest.raises(ValueError, match="overlaps"):
+        blas.gemm(m[::-1], m, m)
+    other.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        blas.copy(m, other)
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_an_operand_whose_storage_was_freed_is_refused(start):
+    whole = ones(8)
+    x = whole[start : start + 4]
+    assert blas.nrm2(x) == 2
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage was freed"):
+        blas.nrm2(x)
+
+
+def test_a_mask_is_not_ignored():
+    with pytest.raises(TypeError, match="masked array"):
+        blas.nrm2(np.ma.array([3.0, 4.0], mask=[False, True]))
+
+
+def test_tracers_and_transforms_see_the_arithmetic():
+    def work(m):
+        return blas.dot(blas.gemm(m, m), m)
+
+    m = torch.arange(4.0).view(2, 2).half()
+    expected = work(m)
+    assert torch.equal(make_fx(work)(ones(2, 2))(m), expected)
+    assert torch.equal(torch.vmap(work)(m[None])[0], expected)

@@ -100,6 +100,8 @@ def resolve(routine: str, given: tuple[Given, ...]) -> Row:
     nearest = [row for row, count in misfits.items() if count == fewest]
     if fewest == 0:
         return nearest[0]
+    data = signature.slots.index("x") if "x" in signature.slots else 0
+    nearest.sort(key=lambda row: not _fits(given[data], row[data]))  # a scalar is easier to change
     offered = "; ".join(f"({signature.describe(row)})" for row in nearest[:_NEAREST_SHOWN])
     raise UnsupportedError(
         f"{routine} does not support ({signature.describe(given)}). "

@@ -47,14 +47,19 @@ def is_transformed() -> bool:
     return _functorch.TransformType.Grad in kinds or forward_ad._current_level >= 0
 
 
-def readable(name: str, tensor: Tensor) -> Tensor:
-    """`tensor` as a kernel can read it. For operators' implementations, below the dispatcher."""
+def require_memory(name: str, tensor: Tensor) -> None:
+    """Sharding libraries free the storage of a tensor and keep its shape."""
     needed = tensor.storage_offset() + 1
     needed += sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
     if tensor.numel() and tensor.untyped_storage().nbytes() < needed * tensor.itemsize:
         raise ValueError(f"the {name} has no memory: its storage was freed")
+
+
+def readable(name: str, tensor: Tensor) -> Tensor:
+    """`tensor` as a kernel can read it. For operators' implementations, below the dispatcher."""
+    require_memory(name, tensor)
     return tensor.resolve_neg().contiguous()
 
 

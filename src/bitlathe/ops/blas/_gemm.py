@@ -1,13 +1,13 @@
 """The general matrix product."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bitlathe.formats.names import dtype_name
 from bitlathe.kernels.blas_problems import Strided
-from bitlathe.kernels.blas_types import resolve
+from bitlathe.kernels.blas_types import Given, resolve
 from bitlathe.ops.blas._operands import (
     Arrays,
     DType,
@@ -24,8 +24,6 @@ from bitlathe.ops.blas._operands import (
 from bitlathe.ops.blas._overlap import check_disjoint
 from bitlathe.ops.blas._plans import choose, layout_key, recall
 
-_PLAIN = (int, float)
-
 
 def gemm(
     a: Arrays,
@@ -41,32 +39,33 @@ def gemm(
     Pass `a.mT` or `a.mH` for a transposed operand. Leading axes, which broadcast, or lists are the
     batch. With `beta = 0`, c is not read; with `alpha = 0`, a and b are not.
     """
-    tensors: list[Any] = [a, b] if c is None else [a, b, c]
-    key = None
-    if type(alpha) in _PLAIN and type(beta) in _PLAIN and alpha:
-        key = layout_key(tensors, alpha, beta, compute, out_dtype)
-    if plan := recall(key, tensors):
-        if c is None:
-            tensors.append(tensors[0].new_empty(plan.last[0], dtype=plan.last[1]))
-        plan.run(tensors, plan.scalars)
-        return tensors[2]
-    return _validated_gemm(a, b, c, alpha, beta, compute, out_dtype, key)
+    first, second = scalar("alpha", alpha), scalar("beta", beta)
+    kinds, numbers = (first[0], second[0]), (first[1], second[1])
+    if c is None and numbers[1] != 0:
+        raise ValueError("beta is not 0, but there is no c for it to scale")
+    values = [a, b] if c is None else [a, b, c]
+    key = layout_key(values, "gemm", kinds, compute, out_dtype)
+    if recalled := recall(key, values):
+        plan, tensors = recalled
+        scalars = [rounded(number, plan.types[-1], plan.types[-1]) for number in numbers]
+        if scalars[0] != 0:
+            if c is None:
+                tensors.append(tensors[0].new_empty(*plan.last[0], dtype=plan.last[1]))
+            plan.run(tensors, scalars)
+            return like(a, tensors[2]) if c is None else c
+    return _validated_gemm(a, b, c, kinds, numbers, compute, out_dtype, key)
 
 
 def _validated_gemm(
     a: Arrays,
     b: Arrays,
     c: Arrays | None,
-    alpha: Scalar,
-    beta: Scalar,
+    kinds: Sequence[Given],
+    numbers: Sequence[complex],
     compute: DType,
     out_dtype: DType,
     key: Hashable,
 ) -> Any:
-    typed = scalar("alpha", alpha), scalar("beta", beta)
-    kinds, numbers = [kind for kind, _ in typed], [number for _, number in typed]
-    if c is None and numbers[1] != 0:
-        raise ValueError("beta is not 0, but there is no c for it to scale")
     arguments = instances(a=a, b=b, c=c)
     if not arguments:
         return c if c is not None else []

@@ -1,6 +1,7 @@
 """From what users pass (tensors, arrays, lists of them, numbers, types) to operands, and back."""
 
 from collections.abc import Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name
 from bitlathe.kernels.blas_problems import Strided
 from bitlathe.kernels.blas_types import HALVES, Given
+from bitlathe.ops._operands import is_observed, require_memory
 
 Array: TypeAlias = Tensor | NDArray[Any]
 Arrays: TypeAlias = Array | Sequence[Array]
@@ -43,6 +45,7 @@ def instances(**arguments: Any) -> list[tuple[Any, ...]]:
     return list(zip(*columns, strict=True))
 
 
+@cache
 def as_dtype(dtype: DType) -> torch.dtype | None:
     if dtype is None or isinstance(dtype, torch.dtype):
         return dtype
@@ -57,13 +60,19 @@ def operand(name: str, value: object, *, rank: int, written: bool = False) -> St
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(f"{name} must be a dense tensor")
+        if not is_observed():  # a transform's tensors have no storage to show
+            require_memory(f"operand {name}", value)
         if written:
             _check_writable(name, value)
         result = Strided(value)
     elif isinstance(value, np.ndarray):
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, and BLAS would ignore its mask")
+        if not value.dtype.isnative:
+            raise ValueError(f"{name} is not in this machine's byte order")
         if written and not value.flags.writeable:
             raise ValueError(f"{name} is written, but the array is read-only")
-        result = _from_numpy(name, value)
+        result = from_numpy(value)
     else:
         raise TypeError(f"{name} must be a tensor or a NumPy array, not {type(value).__name__}")
     if value.ndim < rank:
@@ -80,12 +89,11 @@ def _check_writable(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} is written, but it requires a gradient; use torch.no_grad()")
 
 
-def _from_numpy(name: str, array: NDArray[Any]) -> Strided:
+def from_numpy(array: NDArray[Any]) -> Strided:
     dtype = as_dtype(array.dtype)
-    if not array.dtype.isnative:
-        raise ValueError(f"{name} is not in this machine's byte order")
-    flips = tuple(axis - array.ndim for axis, stride in enumerate(array.strides) if stride < 0)
-    if flips:
+    flips: tuple[int, ...] = ()
+    if array.ndim and min(array.strides) < 0:
+        flips = tuple(axis - array.ndim for axis, stride in enumerate(array.strides) if stride < 0)
         array = np.flip(array, flips)
     if dtype == torch.bfloat16:
         array = array.view(np.int16)
@@ -102,7 +110,7 @@ def reversed_if(reverse: bool, x: Strided) -> Strided:
 
 def like(model: object, result: Tensor) -> Any:
     """`result` as NumPy's if `model` is, without a copy. With no axes, that is a NumPy scalar."""
-    if not isinstance(model, np.ndarray | np.generic) or result.requires_grad:
+    if not isinstance(model, (np.ndarray, np.generic)) or result.requires_grad:
         return result
     if result.dtype == torch.bfloat16:
         return result.view(torch.int16).numpy().view(model.dtype)[()]

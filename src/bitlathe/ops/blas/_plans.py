@@ -1,4 +1,4 @@
-"""Choosing and preparing a validated call, and keeping that for tensors that are laid out alike.
+"""Choosing and preparing a validated call, and keeping that for operands that are laid out alike.
 
 Validating takes as long as multiplying two matrices of 200 x 200. All of it but the test for
 overlap depends only on what `layout_key` holds.
@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from bitlathe.jit.launch import team_size
 from bitlathe.kernels.blas import TABLES
 from bitlathe.kernels.blas_problems import BlasCall, BlasKernel, BlasProblem, Strided
 from bitlathe.kernels.blas_types import Row
+from bitlathe.ops._operands import is_observed
+from bitlathe.ops.blas._operands import from_numpy
 from bitlathe.ops.blas._overlap import extent
 
 _REMEMBERED_PLANS = 1024
@@ -25,20 +28,19 @@ class Plan(NamedTuple):
     choice: Choice
     call: BlasCall
     types: Row
-    scalars: Sequence[complex]  # of the first call
     extents: list[int]  # of each tensor, in bytes
     written: tuple[int, ...]
     last: tuple[torch.Size, torch.dtype]  # of the last tensor, for callers that must make it
 
     def suits(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the tensors have memory, and the written ones lie well clear of the others."""
+        """Whether the written tensors lie well clear of the others."""
         starts, extents = [tensor.data_ptr() for tensor in tensors], self.extents
         for output in self.written:
             first, stop = starts[output], starts[output] + extents[output]
             for other, start in enumerate(starts):
                 if other != output and start < stop and first < start + extents[other]:
                     return False
-        return all(starts)
+        return True
 
     def run(self, tensors: Sequence[Tensor], scalars: Sequence[complex]) -> None:
         for output in self.written:  # so that autograd refuses a saved tensor that has changed
@@ -49,29 +51,43 @@ class Plan(NamedTuple):
 _plans: dict[Hashable, Plan] = {}
 
 
-def layout_key(tensors: Sequence[object], *options: object) -> Hashable:
-    """None unless all are ordinary tensors on the CPU."""
+def layout_key(values: Sequence[Any], *options: object) -> Hashable:
+    """None unless all are NumPy arrays or ordinary tensors on the CPU, and nothing traces them."""
+    if is_observed():
+        return None
     key: list[object] = [options, ISA_LIMIT.get(), team_size(), torch.is_inference_mode_enabled()]
-    for t in tensors:
-        if (
-            not isinstance(t, Tensor)
-            or type(t) not in (Tensor, torch.nn.Parameter)
-            or (t.requires_grad and torch.is_grad_enabled())
-            or not t.is_cpu
-            or t.layout != torch.strided
-            or t.is_nested
+    for t in values:
+        if type(t) is np.ndarray:
+            key += t.dtype, t.shape, t.strides, t.flags.writeable
+        elif (
+            type(t) in (Tensor, torch.nn.Parameter)
+            and not (t.requires_grad and torch.is_grad_enabled())
+            and t.is_cpu
+            and t.layout == torch.strided
+            and not t.is_nested
+            and _has_address(t)
         ):
+            key += t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg(), t.is_inference()
+        else:
             return None
-        key += t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg(), t.is_inference()
     return tuple(key)
 
 
-def recall(key: Hashable, tensors: Sequence[Any]) -> Plan | None:
+def _has_address(tensor: Tensor) -> bool:
+    """Without memory, the address of a view is only its offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+
+
+def recall(key: Hashable, values: Sequence[Any]) -> tuple[Plan, list[Tensor]] | None:
+    """The plan of an earlier call with this key, and the values as its tensors."""
     plan = _plans.get(key)
-    if plan is None or not plan.suits(tensors):
+    if plan is None:
+        return None
+    tensors = [from_numpy(v).tensor if type(v) is np.ndarray else v for v in values]
+    if not plan.suits(tensors):
         return None
     record(plan.choice)
-    return plan
+    return plan, tensors
 
 
 @dataclass(frozen=True)
@@ -96,7 +112,6 @@ class Chosen:
             self.choice,
             self.kernel(operands),
             self.types,
-            scalars,
             [*map(extent, tensors)],
             written,
             last,
@@ -127,6 +142,8 @@ def _why_only_torch(tensor: Tensor) -> str | None:
         return "an operand requires a gradient"
     if tensor.is_neg():
         return "an operand is a negated view"
-    if not tensor.data_ptr() and tensor.numel():
+    if is_observed():
+        return "a tracer or a transform must see every operator"
+    if not _has_address(tensor) and tensor.numel():
         return "an operand has no memory of its own"
     return None

@@ -57,12 +57,13 @@ def iamin(x: Arrays) -> Any:
 def _reduce(
     routine: str, vectors: dict[str, Arrays], compute: DType = None, reverse: bool = False
 ) -> Any:
-    tensors: list[Any] = [*vectors.values()]
-    key = layout_key(tensors, routine, compute, reverse)
-    if plan := recall(key, tensors):
+    values = [*vectors.values()]
+    key = layout_key(values, routine, compute, reverse)
+    if recalled := recall(key, values):
+        plan, tensors = recalled
         result = tensors[0].new_empty(plan.last[0], dtype=plan.last[1])
         plan.run([*tensors, result], ())
-        return result.squeeze(-1)
+        return like(values[0], result.squeeze(-1))
 
     slots = SIGNATURES[routine].slots
     is_position = "result" not in slots
@@ -83,5 +84,5 @@ def _reduce(
         if x.numel():
             chosen.run([*operands, Strided(result)], (), (), key)
         results.append(result.squeeze(-1))
-    listed = any(map(is_list, vectors.values()))
+    listed = any(map(is_list, values))
     return like(arguments[0][0], torch.stack(results) if listed else results[0])

@@ -130,7 +130,7 @@ def _update(
     compute: DType = None,
     reverse: bool = False,
 ) -> None:
-    slots, tensors = SIGNATURES[routine].slots, [*vectors.values()]
+    slots, values = SIGNATURES[routine].slots, [*vectors.values()]
     typed = {name: scalar(name, value) for name, value in scalars.items()}
     kinds = {name: kind for name, (kind, _) in typed.items()}
 
@@ -139,8 +139,9 @@ def _update(
         each = [rounded(n, types[slots.index(name)], types[-1]) for name, (_, n) in typed.items()]
         return None if routine == "axpy" and each == [0] else each
 
-    key = layout_key(tensors, routine, compute, reverse, *kinds.values())
-    if plan := recall(key, tensors):
+    key = layout_key(values, routine, compute, reverse, *kinds.values())
+    if recalled := recall(key, values):
+        plan, tensors = recalled
         if (factors := numbers(plan.types)) is not None:
             plan.run(tensors, factors)
     elif batch := _checked(instances(**vectors), written, reverse):
