@@ -26,7 +26,7 @@ from bitlathe.kernels.cpu.products import FLOATS, WORDS, Product, products_of
 from bitlathe.kernels.cpu.tile import Sums
 
 _WINDOW_BYTES = 192 << 10  # roughly; it stays in a second-level cache while all stripes pass
-_PIXELS = range(48, 241)
+_PIXELS = range(48, 451)
 _UNROLLED = 4
 
 
