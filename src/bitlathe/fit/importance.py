@@ -27,5 +27,5 @@ def guessed_importance(matrix: Tensor) -> Tensor:
     energy = torch.stack([(chunk.float() / peak).square_().sum(0) for chunk in chunks]).sum(0)
     ratio = energy / energy.median()
     chance = 1 + 2 * (2 / len(matrix)) ** 0.5  # two standard deviations for normal weights
-    oddness = torch.maximum(ratio, 1 / ratio).nan_to_num(1.0, 1.0) / chance  # zeros meet nothing
+    oddness: Tensor = torch.maximum(ratio, 1 / ratio).nan_to_num(1.0, 1.0) / chance
     return oddness.square().clamp(1, _MOST)

@@ -6,8 +6,6 @@ from torch import Tensor
 
 from bitlathe.formats.rotation import Rotation
 
-# Added to the diagonal, as a share of its mean: a few thousand rows leave some directions unseen.
-_DAMPING = 0.01
 _LARGEST = 1e15  # sums of squares must stay finite
 _STRIP = 256
 # The moments of wider inputs would take gigabytes, so those get importance but no feedback.
@@ -26,6 +24,7 @@ class Inputs:
     rotation: Rotation | None
     energy: Tensor | None = None  # [columns]: the sum of squares
     moments: Tensor | None = None  # [columns, columns]: the sum of outer products
+    count: int = 0
     low: float = 0.0
     high: float = 0.0
 
@@ -36,6 +35,7 @@ class Inputs:
         if self.energy is None:
             self.energy = rows.new_zeros(columns)
             self.moments = rows.new_zeros(columns, columns) if columns <= WIDEST_MOMENTS else None
+        self.count += len(rows)
         self.energy += rows.square().sum(0)
         if self.moments is not None:
             for start in range(0, columns, _STRIP):  # the lower triangle says it all
@@ -54,7 +54,11 @@ class Inputs:
         """How much each column's error matters, around 1. None if all inputs were zero."""
         if self.energy is None or not self.energy.mean() > 0:
             return None
-        return self.energy / self.energy.mean() + _DAMPING
+        # The fewer rows there are for each column, the more directions went unseen, so the more is
+        # added. It follows the median, since a few huge inputs can make up most of the mean.
+        energy = self.energy / self.energy.mean()
+        doubt = min(max(len(energy) / self.count, 0.02), 1.0)
+        return energy * 1.003 + doubt * energy.median().clamp(min=1e-3)
 
     def damped_moments(self) -> Tensor | None:
         """Positive definite, with the importance as their diagonal."""
