@@ -1,7 +1,8 @@
 """Private. transformers and diffusers. Importing this imports neither."""
 
 from bitlathe.integrations.hooks import LazyLibrary, import_after
-from bitlathe.models.libraries import LIBRARIES
+from bitlathe.integrations.sdnq import checkpoint as sdnq
+from bitlathe.models.libraries import LIBRARIES, TRANSLATORS
 
 _LIBRARIES = (
     LazyLibrary("transformers", "modeling_utils.PreTrainedModel", "architectures", extra="hf"),
@@ -9,5 +10,6 @@ _LIBRARIES = (
 )
 
 LIBRARIES.extend(_LIBRARIES)
+TRANSLATORS.append(sdnq.translate)
 for _library in _LIBRARIES:
     import_after(f"{_library.name}.quantizers.auto", _library.adapter)

@@ -11,7 +11,6 @@ from torch import Tensor
 from bitlathe.integrations.config import BitlatheConfig, config_for
 from bitlathe.integrations.loading import (
     Loading,
-    correct_footprint,
     require_complete,
     require_no_offload,
     require_safetensors,
@@ -78,21 +77,26 @@ def attach(model: Any, recipe: Recipe | None) -> None:
         model.register_to_config(quantization_config=config)
         model.hf_quantizer = BitlatheQuantizer(config)
         model.quantization_method = config.quant_method
-        correct_footprint(model)
     elif isinstance(getattr(model, "hf_quantizer", None), BitlatheQuantizer):
-        del model.hf_quantizer, model.quantization_method, model.get_memory_footprint
+        del model.hf_quantizer, model.quantization_method
         fields = {key: value for key, value in model.config.items() if key != "quantization_config"}
         model._internal_dict = type(model.config)(fields)
+
+
+def required_class(config: dict[str, Any]) -> Any:
+    name = str(config["_class_name"])
+    known: Any = getattr(diffusers, name, None)
+    if diffusers.ModelMixin not in getattr(known, "__mro__", ()):
+        raise ValueError(f"diffusers has no model class {name!r}; build it and pass it as `model=`")
+    return known
 
 
 def load(folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object) -> Any:
     if mesh is not None:
         raise ValueError("a diffusers model cannot be loaded on a device_mesh")
-    name = str(config["_class_name"])
-    known: Any = getattr(diffusers, name, None)
-    if diffusers.ModelMixin not in getattr(known, "__mro__", ()):
-        raise ValueError(f"diffusers has no model class {name!r}; build it and pass it as `model=`")
-    model, found = known.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
+    model, found = required_class(config).from_pretrained(
+        folder, use_safetensors=True, output_loading_info=True
+    )
     require_complete(folder, found)
     return model
 

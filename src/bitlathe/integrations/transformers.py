@@ -15,7 +15,6 @@ from transformers.quantizers import auto, base
 from bitlathe.integrations.config import BitlatheConfig, config_for
 from bitlathe.integrations.loading import (
     Loading,
-    correct_footprint,
     require_complete,
     require_no_offload,
     require_safetensors,
@@ -166,7 +165,6 @@ def attach(model: Any, recipe: Recipe | None) -> None:
             for member in family:
                 for name in ("hf_quantizer", "quantization_method", "_weight_conversions"):
                     vars(member).pop(name, None)
-                vars(member).pop("get_memory_footprint", None)
                 for name in ("quantization_config", "_is_quantized"):
                     vars(member.config).pop(name, None)
         return
@@ -176,14 +174,13 @@ def attach(model: Any, recipe: Recipe | None) -> None:
         kept = (key for key in unsaved if not isinstance(state.get(key), QuantizedWeight))
         model._keys_to_ignore_on_save = type(unsaved)(kept)
     for member in family:
-        correct_footprint(member)
         if member.config is model.config:
             member.hf_quantizer = BitlatheQuantizer(config)
             member.quantization_method = config.quant_method
             member._weight_conversions = []  # bytes cannot be split as the original tensors were
 
 
-def load(folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object) -> Any:
+def required_class(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
     model_class = named_class(config, trust_remote_code)
     name = _architecture(config)
     if model_class is None and any(code.endswith(f".{name}") for code in _loaders(config).values()):
@@ -195,6 +192,11 @@ def load(folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: ob
         raise ValueError(
             f"transformers has no model class {name!r}; build it and pass it as `model=`"
         )
+    return model_class
+
+
+def load(folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object) -> Any:
+    model_class = required_class(folder, config, trust_remote_code)
     token = _MESH.set(mesh)
     try:
         model, found = model_class.from_pretrained(

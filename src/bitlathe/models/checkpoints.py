@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
@@ -16,11 +16,11 @@ from bitlathe.formats.scheme import Scheme
 from bitlathe.models import folders
 from bitlathe.models.convert import REASONS, Model, settle
 from bitlathe.models.folders import Folder
-from bitlathe.models.libraries import LIBRARIES, library_of
+from bitlathe.models.libraries import LIBRARIES, TRANSLATORS, library_of
 from bitlathe.models.recipe import Recipe, default_skip, obstacle
 from bitlathe.models.sharding import Sharding
 from bitlathe.models.sites import Site, find_sites
-from bitlathe.models.tensor_files import Stored, stored_in
+from bitlathe.models.tensor_files import Held, Readable, stored_in
 from bitlathe.nn._parallel import require_whole
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, weight_from_bytes
 
@@ -89,6 +89,8 @@ def load(
 ) -> nn.Module:
     """Read a checkpoint. The folder is enough for a transformers or diffusers model.
 
+    SDNQ's checkpoints are read too.
+
     Args:
         model: For any other, a model of the same architecture to load into, which is returned.
             It may be on the meta device. If the checkpoint does not fit, it is left unchanged.
@@ -97,6 +99,13 @@ def load(
         trust_remote_code: Allow Python code that the checkpoint names to run.
     """
     path = Path(folder)
+    for translate in TRANSLATORS:
+        if translation := translate(path, model, trust_remote_code):
+            model, tensors = translation
+            held = {key: Held(data.dtype, data.shape, data) for key, data in tensors.items()}
+            _load_into(model, held, None if device_mesh is None else Sharding(model, device_mesh))
+            settle(model, _recipe_of(find_sites(model)))
+            return model
     config = folders.read_config(path)
     recipe = folders.recipe_in(config["quantization_config"])
     stored = stored_in(*folders.weight_files(path))
@@ -154,12 +163,12 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def _load_into(model: nn.Module, stored: dict[str, Stored], sharding: Sharding | None) -> None:
+def _load_into(model: nn.Module, stored: Mapping[str, Readable], sharding: Sharding | None) -> None:
     """Read and check everything, and only then change the model."""
     sites = _sites_by_key(model, set(stored))
     state = model.state_dict(keep_vars=True)
     quantized: dict[str, QuantizedWeight] = {}
-    plain: dict[str, Stored] = {}
+    plain: dict[str, Readable] = {}
     for key, data in stored.items():
         if key not in sites or data.dtype != torch.uint8 or obstacle(sites[key]):
             _require_fit(key, data, state.get(key))
@@ -189,7 +198,7 @@ def _sites_by_key(model: nn.Module, stored: set[str]) -> dict[str, Site]:
     return sites
 
 
-def _require_fit(key: str, data: Stored, target: object) -> None:
+def _require_fit(key: str, data: Readable, target: object) -> None:
     if not isinstance(target, Tensor):
         raise ValueError(f"the checkpoint has {key}, which the model has no place for")
     if nn.parameter.is_lazy(target):
@@ -202,7 +211,7 @@ def _require_fit(key: str, data: Stored, target: object) -> None:
 
 
 def _require_complete(
-    model: nn.Module, state: dict[str, Any], quantized: list[Site], plain: dict[str, Stored]
+    model: nn.Module, state: dict[str, Any], quantized: list[Site], plain: dict[str, Readable]
 ) -> None:
     filled = {id(state[key]) for key in plain}
     spared = set(getattr(model, "_keys_to_ignore_on_save", None) or ())

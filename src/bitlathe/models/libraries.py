@@ -1,10 +1,10 @@
 """How libraries with models and checkpoints of their own take part. `integrations` fills this."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from bitlathe.models.recipe import Recipe
 
@@ -26,6 +26,11 @@ class Library(Protocol):
 
 
 LIBRARIES: list[Library] = []
+
+# Reads another quantizer's checkpoint, or returns None. It takes the folder, any model to load into
+# and `trust_remote_code`, and gives the model with the tensors that our checkpoint would hold.
+Translation = tuple[nn.Module, dict[str, Tensor]]
+TRANSLATORS: list[Callable[[Path, nn.Module | None, bool], Translation | None]] = []
 
 
 def library_of(module: nn.Module) -> Library | None:

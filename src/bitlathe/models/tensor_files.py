@@ -64,6 +64,19 @@ class Stored(Entry):
 
 
 @dataclass(frozen=True)
+class Held(Entry):
+    """A tensor in memory that stands in for a stored one."""
+
+    tensor: Tensor
+
+    def mapped(self) -> Tensor:
+        return self.tensor
+
+
+Readable = Stored | Held
+
+
+@dataclass(frozen=True)
 class Pending(Entry):
     chunks: Callable[[], Iterable[Tensor]]  # their bytes, one after another, are the tensor's
 

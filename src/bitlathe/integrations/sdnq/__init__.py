@@ -1,0 +1,1 @@
+"""Reading the checkpoints of SDNQ, another quantizer. Nothing here imports it."""

@@ -1,0 +1,67 @@
+"""An SDNQ folder, read as if it were a bitlathe checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from bitlathe.integrations.sdnq.layers import PARTS, Layer
+from bitlathe.integrations.sdnq.settings import Settings
+from bitlathe.integrations.skeletons import build_skeleton, own_keys
+from bitlathe.models import folders
+from bitlathe.models.libraries import Translation
+from bitlathe.models.sites import find_sites
+
+_SETTINGS = "quantization_config.json"
+
+
+def translate(folder: Path, model: nn.Module | None, trust_remote_code: bool) -> Translation | None:
+    config, settings = (
+        folders.read_json(path) if path.is_file() else {}
+        for path in (folder / folders.CONFIG, folder / _SETTINGS)
+    )
+    embedded = config.pop("quantization_config", None)
+    embedded = embedded if isinstance(embedded, dict) else {}
+    method = embedded.get("quant_method", settings.get("quant_method"))
+    if method == "sdnq_training":
+        raise ValueError(f"{folder} is an sdnq_training checkpoint; convert it for inference first")
+    if method != "sdnq":
+        return None
+    stored: dict[str, Tensor] = {}
+    for file in folders.weight_files(folder):
+        try:
+            stored |= load_file(file)
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged or cut short: {error}") from error
+    if model is None:
+        model = build_skeleton(folder, config, trust_remote_code)
+    return model, dict(_Reading(model, settings or embedded, stored).converted())
+
+
+@dataclass(frozen=True)
+class _Reading:
+    model: nn.Module
+    settings: Mapping[str, Any]
+    stored: dict[str, Tensor]  # emptied as it is read
+
+    def converted(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor under the model's own key for it. A layer is quantized if it has a scale."""
+        sites = {place.key: site for site in find_sites(self.model) for place in site.places}
+        keys = own_keys(self.model)
+        for prefix in [key.removesuffix("weight") for key in self.stored if key.endswith("weight")]:
+            key = keys.get(f"{prefix}weight", f"{prefix}weight")
+            if f"{prefix}scale" in self.stored and key in sites:
+                names = [name for name in PARTS if prefix + name in self.stored]
+                parts = {name: self.stored.pop(prefix + name) for name in names}
+                try:
+                    yield key, Layer(sites[key], Settings.of(key, self.settings), parts).converted()
+                except ValueError as error:
+                    raise ValueError(f"cannot load {key}: {error}") from None
+                except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+                    cause = f"its tensors or settings are damaged ({error})"
+                    raise ValueError(f"cannot load {key}: {cause}") from error
+        yield from ((keys.get(key, key), tensor) for key, tensor in self.stored.items())
