@@ -3,7 +3,7 @@
 from importlib import resources
 from pathlib import Path
 
-_MOST_CHARACTERS_PER_TOKEN = 32
+MOST_CHARACTERS_PER_TOKEN = 32
 
 
 def sample_text() -> str:
@@ -15,7 +15,7 @@ def read_text(path: Path, tokens: int) -> str:
     """Enough of the start of a UTF-8 file for `tokens` tokens, however large the file is."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(tokens * _MOST_CHARACTERS_PER_TOKEN).strip()
+            text = file.read(tokens * MOST_CHARACTERS_PER_TOKEN).strip()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     if not text:

@@ -1,14 +1,17 @@
 """`bitlathe compare`"""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from bitlathe.bench import plots
+from bitlathe.bench.calibration import CALIBRATION_TOKENS
 from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
 from bitlathe.bench.source import Source
 from bitlathe.bench.text import read_text
-from bitlathe.cli import options, output
+from bitlathe.cli import fitting, options, output
 from bitlathe.cli.recipe import Recipe
 from bitlathe.models.folders import METHOD
 
@@ -49,15 +52,36 @@ def run(
     matmul: options.Matmul = None,
     group_size: options.GroupSize = None,
     layers: options.Layers = None,
+    calibration: fitting.Calibration = None,
+    self_calibrate: fitting.SelfCalibrate = False,
+    calibration_tokens: fitting.CalibrationTokens = CALIBRATION_TOKENS,
+    budget: fitting.Budget = None,
+    max_error: fitting.MaxError = None,
+    svd_rank: fitting.SvdRank = 0,
+    hadamard: fitting.Hadamard = False,
+    codebook: fitting.Codebook = False,
+    static: fitting.Static = False,
     dtype: options.Dtype = "float32",
     text: options.Text = None,
     tokens: options.Tokens = DEFAULT_TOKENS,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw each layer's error, as .png, .svg or .pdf."),
+    ] = None,
     threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Compare a model with its quantized form: size, speed and error."""
-    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype)
+    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype).refined(
+        fitting.Fitting.parse(calibration, self_calibrate, calibration_tokens, budget, max_error),
+        svd_rank=svd_rank,
+        hadamard=hadamard,
+        codebook=codebook,
+        static=static,
+    )
+    if plot:
+        plots.require_drawable(plot)
     sample = read_text(text, tokens) if text else None
     source = Source.find(model, trust_remote_code)
     source.require_float()
@@ -71,12 +95,15 @@ def run(
     quantized = recipe.load(checkpoint).model if checkpoint else recipe.apply(original.twin())
     with output.step("Comparing"):
         comparison = compare(original, quantized, sample, tokens)
+    if plot:
+        with output.step(f"Drawing {plot}"):
+            plots.draw_layer_errors(plots.layer_errors(original, quantized, sample), plot)
 
     if as_json:
-        facts = {"saved": saved} if checkpoint else {"scheme": recipe.scheme.weights}
+        facts = {"saved": saved} if checkpoint else {"scheme": recipe.label}
         output.show_json({"model": model, **facts, "sample": comparison.sample, **comparison.sides})
     else:
-        show_comparison(comparison, dtype, "quantized" if checkpoint else recipe.scheme.weights)
+        show_comparison(comparison, dtype, "quantized" if checkpoint else recipe.label)
 
 
 def show_comparison(comparison: Comparison, float_name: str, quantized_name: str) -> None:

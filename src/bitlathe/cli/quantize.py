@@ -10,11 +10,12 @@ import typer
 
 import bitlathe as bl
 from bitlathe.bench import pretrained
+from bitlathe.bench.calibration import CALIBRATION_TOKENS
 from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
 from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.source import SentenceModules, Source
 from bitlathe.bench.text import read_text
-from bitlathe.cli import options, output
+from bitlathe.cli import fitting, options, output
 from bitlathe.cli.compare import show_comparison
 from bitlathe.cli.errors import describe
 from bitlathe.cli.recipe import Recipe
@@ -22,6 +23,8 @@ from bitlathe.integrations.jobs import Job
 from bitlathe.integrations.workers import Workers, join_workers
 from bitlathe.models.folders import require_empty
 from bitlathe.models.unfinished import Unfinished
+
+_NOTICEABLE_KL = 0.05
 
 
 def run(
@@ -36,6 +39,15 @@ def run(
     matmul: options.Matmul = None,
     group_size: options.GroupSize = None,
     layers: options.Layers = None,
+    calibration: fitting.Calibration = None,
+    self_calibrate: fitting.SelfCalibrate = False,
+    calibration_tokens: fitting.CalibrationTokens = CALIBRATION_TOKENS,
+    budget: fitting.Budget = None,
+    max_error: fitting.MaxError = None,
+    svd_rank: fitting.SvdRank = 0,
+    hadamard: fitting.Hadamard = False,
+    codebook: fitting.Codebook = False,
+    static: fitting.Static = False,
     dtype: options.Dtype = "float32",
     no_compare: Annotated[
         bool, typer.Option("--no-compare", help="Skip the table of size, speed and error.")
@@ -47,14 +59,21 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model, save it, and compare it with the original."""
-    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype)
+    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype).refined(
+        fitting.Fitting.parse(calibration, self_calibrate, calibration_tokens, budget, max_error),
+        svd_rank=svd_rank,
+        hadamard=hadamard,
+        codebook=codebook,
+        static=static,
+    )
     _require_writable(folder)
     sample = read_text(text, tokens) if text else None
     source = Source.find(model, trust_remote_code)
     source.require_float()
 
     with join_workers() as workers:
-        float_bytes, saved_bytes = _stream(source, recipe, folder, workers)
+        write = _write_from_memory if recipe.fitting.needs_the_model else _stream
+        float_bytes, saved_bytes = write(source, recipe, folder, workers)
     if not workers.is_leader:
         return
 
@@ -68,13 +87,18 @@ def run(
             warnings.warn(f"saved, but only sizes are compared: {describe(error)}", stacklevel=1)
 
     if as_json:
-        facts = {"model": model, "output": str(folder), "scheme": recipe.scheme.weights}
+        facts = {"model": model, "output": str(folder), "scheme": recipe.label}
         output.show_json({**facts, "sample": comparison.sample, **comparison.sides})
     elif no_compare:
         before, after = output.megabytes(float_bytes), output.megabytes(saved_bytes)
         output.show(f"Wrote {folder}: {after}, from {before} in {dtype}")
     else:
-        show_comparison(comparison, dtype, recipe.scheme.weights)
+        show_comparison(comparison, dtype, recipe.label)
+    if (
+        comparison.sides["quantized"].get("kl", 0) > _NOTICEABLE_KL
+        and not recipe.fitting.calibrates
+    ):
+        output.note("To get closer to the float model, add --calibration FILE or --self-calibrate.")
 
 
 def _stream(source: Source, recipe: Recipe, folder: Path, workers: Workers) -> tuple[int, int]:
@@ -83,13 +107,31 @@ def _stream(source: Source, recipe: Recipe, folder: Path, workers: Workers) -> t
     with step(f"Reading {source.name}"):
         subject, files = pretrained.load_deferred(source, recipe.dtype)
     float_bytes = bl.report(subject.model).nbytes
-    extras = [
-        extra for extra in (subject.preprocessor, SentenceModules(source)) if extra is not None
-    ]
-    job = Job(subject.model, recipe.scheme, recipe.layers, source.config, files, extras)
-    with step(f"Quantizing to {recipe.scheme.weights} in {folder}", counting="shards") as progress:
+    job = Job(
+        subject.model, recipe.scheme, recipe.layers, source.config, files, _extras(subject, source)
+    )
+    with step(f"Quantizing to {recipe.label} in {folder}", counting="shards") as progress:
         job.run(folder, workers, partial(progress, ""))
     return float_bytes, bl.report(subject.model).nbytes
+
+
+def _write_from_memory(
+    source: Source, recipe: Recipe, folder: Path, workers: Workers
+) -> tuple[int, int]:
+    """As `_stream`, for what has to run or weigh the whole model."""
+    if workers.count > 1:
+        raise ValueError("calibration, --budget and --max-error need a single process")
+    require_empty(folder)
+    subject = recipe.load(source)
+    float_bytes = bl.report(subject.model).nbytes
+    recipe.apply(subject)
+    with output.step(f"Saving to {folder}"):
+        bl.save(subject.model, folder, extras=_extras(subject, source))
+    return float_bytes, bl.report(subject.model).nbytes
+
+
+def _extras(subject: Pretrained, source: Source) -> list[Any]:
+    return [extra for extra in (subject.preprocessor, SentenceModules(source)) if extra is not None]
 
 
 def _load_both(source: Source, recipe: Recipe, folder: Path) -> tuple[Pretrained, Any]:

@@ -1,6 +1,6 @@
 """From the options that say how to quantize, to a quantized model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from bitlathe.bench import pretrained
 from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.source import Source
 from bitlathe.cli import output
+from bitlathe.cli.fitting import Fitting
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.models.folders import METHOD
 
@@ -23,6 +24,7 @@ class Recipe:
     layers: dict[str, bl.Scheme | None]
     dtype: torch.dtype
     given: bool  # whether the user said anything about how to quantize
+    fitting: Fitting = field(default_factory=Fitting)
 
     @classmethod
     def parse(
@@ -46,15 +48,28 @@ class Recipe:
             given=any((scheme, matmul, group_size, layers)),
         )
 
+    def refined(self, fitting: Fitting, **refinements: Any) -> "Recipe":
+        """With more fields of the scheme."""
+        scheme = replace(self.scheme, **refinements)
+        if scheme.static and not fitting.calibrates:
+            raise ValueError("--static needs --calibration FILE or --self-calibrate")
+        given = self.given or scheme != self.scheme or fitting.needs_the_model
+        return replace(self, scheme=scheme, fitting=fitting, given=given)
+
+    @property
+    def label(self) -> str:
+        return "mixed widths" if self.fitting.chooses_widths else self.scheme.weights
+
     def load(self, source: Source) -> Pretrained:
         with output.step(f"Loading {source.name}"):
             return pretrained.load(source, self.dtype)
 
     def apply(self, subject: Pretrained) -> Any:
         """Quantize the subject's model in place, and return it."""
-        with output.step(f"Quantizing to {self.scheme.weights}") as progress:
+        keywords = self.fitting.keywords(subject)
+        with output.step(f"Quantizing to {self.label}") as progress:
             return bl.quantize(
-                subject.model, self.scheme, layers=self.layers or None, progress=progress
+                subject.model, self.scheme, layers=self.layers, progress=progress, **keywords
             )
 
     def load_quantized(self, source: Source) -> Pretrained:
@@ -71,7 +86,7 @@ class Recipe:
         if self.given:
             raise ValueError(
                 f"{saved.name} is already quantized; "
-                "leave out --scheme, --matmul, --group-size and --layer"
+                "leave out --scheme and the other options that say how to quantize"
             )
 
 

@@ -32,7 +32,7 @@ Calibrator = Callable[[Sequence[Job]], Iterator[CalibratedJob]]
 
 # A block's statistics may take this share of the model's size, so the passes are always few.
 _SHARE_OF_MODEL = 1 / 4
-_SMALLEST_ALLOWANCE = 128 << 20
+_SMALLEST_ALLOWANCE = 256 << 20
 
 
 def as_batches(calibration: Calibration) -> list[Batch]:
