@@ -92,7 +92,7 @@ def test_a_filter_put_to_another_use_is_decoded():
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_gradients_reach_the_input_and_the_biases(autocast):
-    model, gradients = bl.quantize(network()), []
+    model, gradients = bl.quantize(network(), bl.Scheme(matmul="int16")), []
     x = torch.randn(2, 3, 7, 8, requires_grad=True)
     for each in model, bl.dequantize(copy.deepcopy(model)):
         with torch.autocast("cpu", enabled=autocast):

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import bitlathe as bl
+from bitlathe.formats.routes import ROUTES
+from bitlathe.kernels.reference.linear import multiply
 
 pytestmark = pytest.mark.gpu
 
@@ -41,6 +43,17 @@ def test_compiling_and_gradients(device):
     assert torch.equal(y, layer(x))
     y.sum().backward()
     torch.testing.assert_close(x.grad[0], layer.weight.float().sum(0))
+
+
+@pytest.mark.parametrize(
+    "scheme", ["nf4", bl.Scheme("int4", codebook=True, hadamard=True)], ids=str
+)
+def test_the_reference_needs_neither_the_cpu_nor_float64(scheme):
+    weight = bl.QWeight.from_float(torch.randn(16, 64), scheme).to("meta")
+    matrix = weight._layout.unpack(weight._buffer)
+    for route in ROUTES.values():
+        result = multiply(torch.empty(3, 64, device="meta"), matrix, route)
+        assert (result.device.type, result.dtype) == ("meta", torch.float32)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no CUDA graphs")

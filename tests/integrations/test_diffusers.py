@@ -43,6 +43,7 @@ def test_every_way_in_and_out_gives_the_same_model(tmp_path):
 
 def test_casts_and_dequantizing(tmp_path):
     model = bl.quantize(dit())
+    assert model.get_memory_footprint() < dit().get_memory_footprint() / 2
     bl.save(model, tmp_path / "quantized")
     half = DiTTransformer2DModel.from_pretrained(tmp_path / "quantized", torch_dtype=torch.bfloat16)
     assert half.proj_out_1.weight.dtype == torch.bfloat16

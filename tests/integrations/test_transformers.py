@@ -179,3 +179,10 @@ def test_importing_bitlathe_imports_neither_library_but_joins_them_later():
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], check=True, env=environment)
+
+
+def test_the_memory_footprint_is_the_packed_size(folder):
+    model = pickle.loads(pickle.dumps(bl.load(folder)))
+    size = bl.report(model)
+    assert model.get_memory_footprint(return_buffers=False) == size.nbytes
+    assert bl.dequantize(model).get_memory_footprint(return_buffers=False) == size.float_nbytes

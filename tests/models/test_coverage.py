@@ -149,3 +149,13 @@ class Experts(nn.Module):
 
 def test_experts_of_ones_own():
     check(Experts(), lambda model: model(X))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_part_stays_float_and_the_report_says_why():
+    model = nn.Sequential(nn.Linear(64, 64), torch.jit.script(nn.Linear(64, 32)))
+    expected = model(X)
+    ours, scripted = bl.report(bl.quantize(model))
+    assert ours.scheme
+    assert "TorchScript" in scripted.reason
+    assert 0 < error(model(X), expected) < 0.03

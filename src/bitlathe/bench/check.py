@@ -78,11 +78,25 @@ def _half_dots() -> Tensor:
     return torch.as_tensor(bl.blas.dot(*torch.randn(2, 3, 5000).half()))
 
 
+def _conv() -> Tensor:
+    """A filter that takes Winograd's transform where there is a word product."""
+    layer = bl.quantize(torch.nn.Conv2d(32, 21, 3, padding=1))
+    return torch.as_tensor(layer(torch.randn(2, 32, 7, 11)))
+
+
+def _first_layer() -> Tensor:
+    shapes = (1, 3, 12, 23), (5, 7, 7, 3, 4)
+    x, w = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in shapes)
+    return torch.as_tensor(bl.ops.conv2d(x, w, stride=2, padding=3, layout="nchw44"))
+
+
 CASES = [
     Case("linear, exact int8 sums", _exact_sums, 0),
     Case("linear, int8 x int16", partial(_linear, "int8", "int16", torch.float32), 1e-5),
     Case("linear, int4 x int8", partial(_linear, "int4", "int8_grouped", torch.float32), 1e-5),
     Case("linear, int8 x bf16", partial(_linear, "int8", "dequantize", torch.bfloat16), 2**-7),
+    Case("conv, 3x3 int8", _conv, 1e-3),
+    Case("conv2d, hybrid int8 to int16", _first_layer, 0),
     Case("embedding", _embedding, 2**-10),
     Case("elementwise, add", partial(_elementwise, "add"), 0),
     Case("elementwise, log_sum_exp", partial(_elementwise, "log_sum_exp"), 1 / 128),

@@ -17,7 +17,7 @@ class _Method(StrEnum):  # diffusers reads `.value`
 class BitlatheConfig:
     """Pass it to `from_pretrained` as `quantization_config` to quantize while loading.
 
-    The arguments are those of `bitlathe.quantize`.
+    `scheme` and `layers` are those of `bitlathe.quantize`.
     """
 
     quant_method = _Method.BITLATHE

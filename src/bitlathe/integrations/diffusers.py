@@ -11,6 +11,7 @@ from torch import Tensor
 from bitlathe.integrations.config import BitlatheConfig, config_for
 from bitlathe.integrations.loading import (
     Loading,
+    correct_footprint,
     require_complete,
     require_no_offload,
     require_safetensors,
@@ -77,8 +78,9 @@ def attach(model: Any, recipe: Recipe | None) -> None:
         model.register_to_config(quantization_config=config)
         model.hf_quantizer = BitlatheQuantizer(config)
         model.quantization_method = config.quant_method
+        correct_footprint(model)
     elif isinstance(getattr(model, "hf_quantizer", None), BitlatheQuantizer):
-        del model.hf_quantizer, model.quantization_method
+        del model.hf_quantizer, model.quantization_method, model.get_memory_footprint
         fields = {key: value for key, value in model.config.items() if key != "quantization_config"}
         model._internal_dict = type(model.config)(fields)
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
 
 from bitlathe.formats.scheme import Scheme
 from bitlathe.models.checkpoints import note_stored_floats, read_site
 from bitlathe.models.convert import note_reasons, quantize_site, warn_if_mostly_float
 from bitlathe.models.recipe import Recipe, decide, obstacle
+from bitlathe.models.report import sizes
 from bitlathe.models.sharding import Sharding
 from bitlathe.models.sites import Site, adapt, find_sites
 from bitlathe.models.tensor_files import stored_in
@@ -94,6 +96,15 @@ class Loading:
             decisions.append((site, choice))
         note_reasons(decisions)
         warn_if_mostly_float(decisions)
+
+
+def correct_footprint(model: nn.Module) -> None:
+    """The libraries multiply a weight's elements by the size of the float type it stands for."""
+    vars(model)["get_memory_footprint"] = _WrappedHook(_footprint, model)
+
+
+def _footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    return sizes([*model.parameters(), *(model.buffers() if return_buffers else ())])[0]
 
 
 def require_safetensors(files: Iterable[Any], folder: str | None = None) -> None:

@@ -15,6 +15,7 @@ from transformers.quantizers import auto, base
 from bitlathe.integrations.config import BitlatheConfig, config_for
 from bitlathe.integrations.loading import (
     Loading,
+    correct_footprint,
     require_complete,
     require_no_offload,
     require_safetensors,
@@ -165,6 +166,7 @@ def attach(model: Any, recipe: Recipe | None) -> None:
             for member in family:
                 for name in ("hf_quantizer", "quantization_method", "_weight_conversions"):
                     vars(member).pop(name, None)
+                vars(member).pop("get_memory_footprint", None)
                 for name in ("quantization_config", "_is_quantized"):
                     vars(member.config).pop(name, None)
         return
@@ -174,6 +176,7 @@ def attach(model: Any, recipe: Recipe | None) -> None:
         kept = (key for key in unsaved if not isinstance(state.get(key), QuantizedWeight))
         model._keys_to_ignore_on_save = type(unsaved)(kept)
     for member in family:
+        correct_footprint(member)
         if member.config is model.config:
             member.hf_quantizer = BitlatheQuantizer(config)
             member.quantization_method = config.quant_method

@@ -40,18 +40,21 @@ class NarrowGroups:
 @dataclass(frozen=True)
 class SuitsWinograd:
     def objection(self, problem: ConvProblem, /) -> str | None:
-        geometry, weights = problem.geometry, problem.weights
-        if geometry.filter not in ((3, 3), (1, 3, 3)):
-            return f"filter is {by(geometry.filter)}; needs 3x3"
-        if geometry.transposed or max(*geometry.stride, *geometry.dilation) > 1:
-            return "needs stride and dilation 1, not transposed"
-        if not problem.automatic:
-            return f"route {problem.route.name} rounds patches, not transformed tiles"
-        if not weights.is_plain or weights.static or weights.group or weights.offset:
-            return f"weights are {weights}; needs plain signed codes with a scale for each output"
-        if geometry.inputs % BLOCK or (geometry.groups > 1 and geometry.outputs % (4 * PANEL)):
-            return f"needs inputs in multiples of {BLOCK}, and groups' outputs of {4 * PANEL}"
-        return None
+        named = f"route {problem.route.name} rounds patches, not transformed tiles"
+        unsuited = _against_winograd(problem.geometry, problem.weights)
+        return unsuited or (None if problem.automatic else named)
+
+
+def _against_winograd(geometry: Geometry, weights: WeightFormat) -> str | None:
+    if geometry.filter not in ((3, 3), (1, 3, 3)):
+        return f"filter is {by(geometry.filter)}; needs 3x3"
+    if geometry.transposed or max(*geometry.stride, *geometry.dilation) > 1:
+        return "needs stride and dilation 1, not transposed"
+    if not weights.is_plain or weights.static or weights.group or weights.offset:
+        return f"weights are {weights}; needs plain signed codes with a scale for each output"
+    if geometry.inputs % BLOCK or (geometry.groups > 1 and geometry.outputs % (4 * PANEL)):
+        return f"needs inputs in multiples of {BLOCK}, and groups' outputs of {4 * PANEL}"
+    return None
 
 
 def _block(problem: ConvProblem) -> Block:
@@ -131,5 +134,9 @@ CONV: Table[ConvProblem, ConvKernel] = Table(
 
 
 def settle_conv_route(name: str, weights: WeightFormat, device: str, geometry: Geometry) -> Route:
-    """As for `linear`, but narrow groups use each input too few times to gain by rounding it."""
-    return ROUTES["dequantize"] if is_narrow(geometry) else settle_route(name, weights, device)
+    """As for `linear`, but for two kernels that do their own arithmetic."""
+    if is_narrow(geometry):  # each input is used too few times to gain by rounding it
+        return ROUTES["dequantize"]
+    if name == "auto" and device == "cpu" and not _against_winograd(geometry, weights):
+        return ROUTES["int16"]  # what the reference runs, as the nearest to Winograd's words
+    return settle_route(name, weights, device)

@@ -18,6 +18,8 @@ from bitlathe.kernels.cpu.conv.binding import Launch
 from bitlathe.kernels.cpu.conv.direct import Direct, product_for
 from bitlathe.kernels.cpu.conv.fused import Fused, as_operand
 from bitlathe.kernels.cpu.conv.narrow import Narrow
+from bitlathe.kernels.cpu.conv.paired import Paired, pays_in_pairs
+from bitlathe.kernels.cpu.products import WORDS
 from bitlathe.kernels.reference import conv2d as reference
 from bitlathe.kernels.requirements import ON_CPU
 
@@ -97,7 +99,9 @@ def _types(problem: Conv2dProblem) -> tuple[tuple[Type, Type], Fused]:
 
 def _direct(target: Target, problem: Conv2dProblem) -> Conv2dKernel:
     (types, fused), (source, result) = _types(problem), problem.layouts
-    direct = Direct(product_for(target, types[0]), types, (source.block, result.block), fused)
+    product = product_for(target, types[0])
+    kind = Paired if product is WORDS and pays_in_pairs(problem.geometry) else Direct
+    direct = kind(product, types, (source.block, result.block), fused)
     return _bind(direct, target, problem)
 
 

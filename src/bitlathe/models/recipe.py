@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
@@ -83,6 +84,8 @@ def obstacle(site: Site) -> str | None:
     value = site.main.value()
     if nn.parameter.is_lazy(value):
         return "a lazy layer has no weights until it has run"
+    if any(isinstance(place.module, ScriptModule) for place in site.places):
+        return "it belongs to a TorchScript module; quantize the original model"
     ordinary = Tensor, nn.Parameter, QuantizedWeight, Deferred
     if type(value) not in ordinary or value.layout != torch.strided:
         return f"its weight is not an ordinary dense tensor ({type(value).__name__})"

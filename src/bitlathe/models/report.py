@@ -61,7 +61,7 @@ def report(model: nn.Module) -> Report:
     rows = Report(map(_row, find_sites(model)))
     tensors = model.state_dict(keep_vars=True).values()
     unique = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor)}.values()
-    rows.nbytes, rows.float_nbytes = _sizes(unique)
+    rows.nbytes, rows.float_nbytes = sizes(unique)
     return rows
 
 
@@ -77,10 +77,10 @@ def _row(site: Site) -> Row:
         format, scheme, error = dtype_name(value.dtype), None, None
         noted = vars(place.module).get(REASONS, {}).get(place.attribute)
         reason = noted or obstacle(site) or default_skip(site) or "it has not been quantized"
-    return Row(place.name, kind, shape, format, scheme, *_sizes([value]), error, reason, tied)
+    return Row(place.name, kind, shape, format, scheme, *sizes([value]), error, reason, tied)
 
 
-def _sizes(tensors: Iterable[Tensor]) -> tuple[int, int]:
+def sizes(tensors: Iterable[Tensor]) -> tuple[int, int]:
     """Bytes as they are, and as they would be in float."""
     actual = in_float = 0
     for tensor in tensors:

@@ -34,7 +34,8 @@ class Place:
         return self.path if self.path and self.attribute == "weight" else self.key
 
     def value(self) -> Tensor:
-        parameter = self.module._parameters.get(self.attribute)
+        parameters = self.module._parameters  # TorchScript's have no `get`
+        parameter = parameters[self.attribute] if self.attribute in parameters else None  # noqa: SIM401
         if parameter is None:
             return computed_weights(self.module)[self.attribute].value()
         return parameter

@@ -214,7 +214,7 @@ def _relative_error(qweight: QWeight, original: Tensor) -> float:
     peak = max(abs(float(extreme)) for extreme in original.aminmax())
     if not peak:
         return 0.0
-    squares = torch.zeros(2, dtype=torch.float64, device=original.device)
+    squares = torch.zeros(2, dtype=torch.float32, device=original.device)
     decoded = qweight.dequantize(torch.float32).flatten(0, -2)
     rows = max(1, (1 << 18) // decoded.shape[1])
     for ours, theirs in zip(decoded.split(rows), original.flatten(0, -2).split(rows), strict=True):

@@ -61,6 +61,8 @@ def _run(indices: Tensor, weight: QWeight) -> Tensor:
 
 
 def _extremes(indices: Tensor, count: int) -> list[int]:
+    if indices.is_cuda and torch.cuda.is_current_stream_capturing():
+        return []  # a CUDA graph cannot wait for them; its kernel gives NaN for a bad one
     if count == 1:
         return [int(indices.item())]
     if count > _FEW_INDICES:

@@ -6,5 +6,5 @@ read into its *window*: padded and channels-last, however the image lies in memo
     window   fills a window                  output   stores a box's results
 
 Each kernel multiplies a window by the filter in its own way: `patches`, `winograd` and `narrow`
-for quantized filters, and `direct` for the plain ones of `conv2d`.
+for quantized filters, and `direct` and `paired` for the plain ones of `conv2d`.
 """

@@ -6,7 +6,7 @@ makes a first layer cheap: seven taps of three channels are 21 numbers side by s
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.types import F32, I32, U32, Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.conv_geometry import Geometry, phases
-from bitlathe.kernels.cpu.conv.frame import Frame
+from bitlathe.kernels.cpu.conv.frame import Box, Frame
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe
 from bitlathe.kernels.cpu.conv.packing import ABSENT, Packing, in_runs
 from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step
@@ -26,7 +26,7 @@ from bitlathe.kernels.cpu.products import FLOATS, WORDS, Product, products_of
 from bitlathe.kernels.cpu.tile import Sums
 
 _WINDOW_BYTES = 192 << 10  # roughly; it stays in a second-level cache while all stripes pass
-_PIXELS = range(48, 241)
+_PIXELS = range(48, 451)
 _UNROLLED = 4
 
 
@@ -36,6 +36,13 @@ def product_for(target: Target, source: Type) -> Product:
         return FLOATS
     signed = (p for p in products_of(target) if p.weight.is_signed and p.sum == I32)
     return next(signed, WORDS)
+
+
+class Term(NamedTuple):
+    """A run of the window, and what multiplies it: a run of the filter, less any others."""
+
+    offset: int
+    runs: tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -54,42 +61,65 @@ class Direct:
         stripes = (outputs + (width - 1)) // width
         with frame.share(frame["groups"], stripes) as piece:
             with window.follow(piece):
-                window.fill(piece.group * frame["inputs"], frame["inputs"])
+                self._fill(window, piece.group * frame["inputs"])
             number, within = piece.group * stripes + piece.stripe, piece.stripe * width
             weights = frame.pointer("weight", U32) + number * frame["step_count"] * width
             first, count = piece.group * outputs + within, v.minimum(outputs - within, width)
             stripe = Stripe(piece.box, self.types[1], first, count, width)
             with stripe.writing(self.epilogue) as put:
-                self._multiply(window, weights, piece.box.rows, put)
+                self._multiply(window, weights, piece.box, put)
 
     def steps(self, target: Target, geometry: Geometry) -> list[Step]:
-        plan, depth = self._plan(geometry), self.product.depth
-        runs = self._runs(plan)
-        offsets = [
-            start + done
-            for start in runs
-            for done in range(0, geometry.columns // len(runs), depth)
-        ]
-        width = self._tile(target).columns
-        return [Step(plan, width, {"step_count": len(offsets)}, {}, {"offsets": offsets})]
+        plan = self._plan(geometry)
+        within = range(0, geometry.columns // len(self._runs(plan)), self.product.depth)
+        offsets = [term.offset + done for term in self._terms(plan) for done in within]
+        values = {"step_count": len(offsets), **self._values(plan, len(within))}
+        return [Step(plan, self._tile(target).columns, values, {}, {"offsets": offsets})]
 
     def packer(
         self, target: Target, geometry: Geometry, outputs: list[int], columns: list[int]
     ) -> Callable[[Tensor], Tensor]:
         """For a filter whose outputs and columns lie at these offsets."""
-        width, runs = self._tile(target).columns, len(self._runs(self._plan(geometry)))
-        return Packing(self.types[0], self.product.weight, width).bind(
-            target,
-            in_runs(outputs, geometry.groups, width, filler=0),
-            in_runs(columns, runs, self.product.depth, filler=ABSENT),
-        )
+        plan, width = self._plan(geometry), self._tile(target).columns
+        terms, count = self._terms(plan), len(self._runs(plan))
+        columns = in_runs(columns, count, self.product.depth, filler=ABSENT)
+        length = len(columns) // count
+        sources = [
+            ABSENT if run is None else columns[run * length + within]
+            for term in terms
+            for within in range(length)
+            for run in term.runs
+        ]
+        packing = Packing(self.types[0], self.product.weight, width, len(terms[0].runs))
+        return packing.bind(target, in_runs(outputs, geometry.groups, width, filler=0), sources)
 
-    def _multiply(self, window: Window, weights: Pointer, rows: Value, put: Put) -> None:
-        frame, v, product = window.frame, window.frame.v, self.product
+    def _values(self, plan: Plan, steps_in_a_run: int) -> dict[str, int]:
+        return {}
+
+    def _terms(self, plan: Plan) -> list[Term]:
+        return [Term(start, (run,)) for run, start in enumerate(self._runs(plan))]
+
+    def _fill(self, window: Window, first: Value) -> None:
+        window.fill(first, window.frame["inputs"])
+
+    def _multiply(self, window: Window, weights: Pointer, box: Box, put: Put) -> None:
+        frame, v, (height, width) = window.frame, window.frame.v, self._tile(window.frame.v.target)
+        with v.loop(0, box.rows, height) as first:
+            origins = frame.memory("origins") + first
+            pixels = [window.start + (origins + row).load() for row in range(height)]
+            totals = self._sum(frame, pixels, weights, v.index(0), frame["step_count"])
+            with v.loop(v.minimum(box.rows - first, height)) as row:
+                put(first + row, (totals + row * width).load(width))
+
+    def _sum(
+        self, frame: Frame, pixels: list[Pointer], weights: Pointer, first: Value, count: Value
+    ) -> Pointer:
+        """The totals `[pixel][output]` of `count` steps, from step `first` on."""
+        v, product = frame.v, self.product
         (height, width), lanes = self._tile(v.target), min(v.lanes(), PANEL)
-        totals, steps = v.stack(product.sum, height * width), frame["step_count"]
+        sums, whole = Sums(v, product, height, width // lanes, lanes), first + (count & -_UNROLLED)
 
-        def add(sums: Sums, pixels: list[Pointer], step: Value) -> None:
+        def add(step: Value) -> None:
             offset, own = (frame.table("offsets") + step).load(), weights + step * width
             sums.add(
                 [pixel + offset for pixel in pixels],
@@ -97,20 +127,16 @@ class Direct:
                 [0],
             )
 
-        with v.loop(0, rows, height) as first:
-            origins = frame.memory("origins") + first
-            pixels = [window.start + (origins + row).load() for row in range(height)]
-            sums, whole = Sums(v, product, height, width // lanes, lanes), steps & -_UNROLLED
-            with v.loop(0, whole, _UNROLLED) as step:
-                for more in range(_UNROLLED):
-                    add(sums, pixels, step + more)
-            with v.loop(whole, steps) as step:
-                add(sums, pixels, step)
-            for row in range(height):
-                for vector in range(width // lanes):
-                    (totals + (row * width + vector * lanes)).store(sums[row, vector])
-            with v.loop(v.minimum(rows - first, height)) as index:
-                put(first + index, (totals + index * width).load(width))
+        with v.loop(first, whole, _UNROLLED) as step:
+            for more in range(_UNROLLED):
+                add(step + more)
+        with v.loop(whole, first + count) as step:
+            add(step)
+        totals = v.stack(product.sum, height * width)
+        for row in range(height):
+            for vector in range(width // lanes):
+                (totals + (row * width + vector * lanes)).store(sums[row, vector])
+        return totals
 
     def _tile(self, target: Target) -> Tile:
         return target.tiles.get(self.product.primitive, target.tiles[FLOATS.primitive])

@@ -9,7 +9,8 @@ offset plus its column's, so two short lists say where all of them are.
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import sub
 
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import Type
+from bitlathe.jit.values import Pointer, Value
 
 ABSENT = -1  # in place of a column's offset: its weights are zero
 
@@ -39,6 +41,7 @@ class Packing:
     source: Type
     type: Type
     width: int  # outputs in a stripe
+    sources: int = 1  # of a packed column: the first, less the others
 
     @property
     def depth(self) -> int:
@@ -52,22 +55,29 @@ class Packing:
         columns = outputs + stripes * self.width
         with v.loop(*v.share(stripes)) as stripe, v.loop(steps) as step:
             rows = [filter + (outputs + stripe * self.width + i).load() for i in range(self.width)]
-            parts = []
-            for within in range(self.depth):
-                column = (columns + step * self.depth + within).load()
-                weights = v.join([(row + v.maximum(column, 0)).load() for row in rows])
-                parts.append(v.select(column.equals(ABSENT), 0, weights.to(self.type)))
+            first = columns + step * (self.depth * self.sources)
+            read = [
+                self._column(rows, (first + i).load()) for i in range(self.depth * self.sources)
+            ]
+            parts = [
+                reduce(sub, read[i : i + self.sources]) for i in range(0, len(read), self.sources)
+            ]
             order = (part * self.width + i for i in range(self.width) for part in range(self.depth))
             place = (stripe * steps + step) * (self.width * self.depth)
             (packed + place).store(v.join(parts).shuffle(order))
+
+    def _column(self, rows: list[Pointer], offset: Value) -> Value:
+        v = offset.builder
+        weights = v.join([(row + v.maximum(offset, 0)).load() for row in rows])
+        return v.select(offset.equals(ABSENT), 0, weights.to(self.type))
 
     def bind(
         self, target: Target, outputs: Sequence[int], columns: Sequence[int]
     ) -> Callable[[Tensor], Tensor]:
         """From a filter to its packed copy. The offsets fill whole stripes and whole steps."""
         program, tables = _compiled(self, target), array("q", [*outputs, *columns]).tobytes()
-        sizes = len(outputs) // self.width, len(columns) // self.depth
-        weights = len(outputs) * len(columns)
+        sizes = len(outputs) // self.width, len(columns) // self.sources // self.depth
+        weights = len(outputs) * len(columns) // self.sources
 
         def pack(filter: Tensor) -> Tensor:
             packed = filter.new_empty(weights * self.type.size // self.source.size)

@@ -124,6 +124,10 @@ class Plan:
         extents = [cut.extent for cut in self.cuts]
         return [self.pitch * math.prod(extents[axis + 1 :]) for axis in range(AXES)]
 
+    @property
+    def window_size(self) -> int:
+        return self.pitches[0] * self.cuts[0].extent
+
     def taps(self) -> dict[int, int]:
         """From the number of each tap in use, in order, to where a pixel finds it in the window."""
         numbers, sizes = [0], self.geometry.filter
@@ -178,7 +182,7 @@ class Plan:
     def memory(self, width: int) -> dict[str, int]:
         """The bytes of a thread's scratch regions, for stripes of `width` outputs."""
         rows = self.rows + 2 * CHUNK  # loops and transpositions run over their ends
-        window = self.pitches[0] * self.cuts[0].extent + CHUNK * (self.pitch + 2)
+        window = self.window_size + CHUNK * (self.pitch + 2)
         return {
             **{f"coordinates{axis}": cut.extent * I64.size for axis, cut in enumerate(self.cuts)},
             "contiguous": self.cuts[-1].extent * I64.size,
