@@ -24,3 +24,12 @@ def test_a_slice_has_the_numbers_of_the_whole(scheme, columns):
         assert set(columns) <= set(held)
         expected = whole.dequantize()[5:22, held.start : held.stop]
         assert torch.equal(bl.QWeight._from_coded(header, coded).dequantize(), expected)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(range(4), range(64)), (range(8), range(32))])
+def test_the_rest_is_not_looked_at(rows, columns):
+    data = bl.QWeight.from_float(torch.randn(8, 64), "int4")._to_canonical()
+    data[-2:] = 255  # the last offset of the last row becomes NaN
+    read_slice(data, rows, columns)
+    with pytest.raises(ValueError, match="NaN"):
+        read_slice(data, range(8), range(64))

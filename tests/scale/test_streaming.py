@@ -224,6 +224,19 @@ def test_another_job_is_not_resumed(sharded, tmp_path, monkeypatch):
     assert stamps(out) == before
 
 
+def test_a_shard_that_vanishes_keeps_the_folder_unfinished(sharded, tmp_path, monkeypatch):
+    write = unfinished.write_tensors
+
+    def write_and_remove_the_first(path, tensors):
+        write(path, tensors)
+        for first in tmp_path.glob("model-00001-*"):
+            first.unlink()
+
+    monkeypatch.setattr(unfinished, "write_tensors", write_and_remove_the_first)
+    assert "was changed or removed" in quantize(sharded, tmp_path).stderr
+    assert not list(tmp_path.glob("*.json"))
+
+
 def test_a_full_disk_is_found_before_any_work(sharded, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
     monkeypatch.delattr(streaming, "fit_weight")

@@ -82,6 +82,9 @@ class Unfinished:
             draft.unlink(missing_ok=True)
 
     def finish(self, weights: str, shards: Mapping[str, Mapping[str, Entry]]) -> None:
+        for shard, tensors in shards.items():
+            if not self.has(shard, tensors):
+                raise OSError(f"{self.folder / shard} was changed or removed; run again to resume")
         if weights not in shards:
             index = {
                 "metadata": {"total_size": sum(map(total_bytes, shards.values()))},
