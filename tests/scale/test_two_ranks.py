@@ -145,6 +145,7 @@ def test_any_model_with_a_plan_and_features_that_do_not_halve(run):
         ("no plan", "GPT2LMHeadModel has no tensor-parallel plan"),
         ("unsaved", "only from a saved checkpoint"),
         ("save", "cannot be saved"),
+        ("torch", "device_mesh="),
     ],
 )
 def test_refusals(run, name, cause):

@@ -80,6 +80,7 @@ def tensor_parallel():
     attempt("save", lambda: bl.load(llama, device_mesh=mesh).save_pretrained(FOLDER / "never"))
     x = torch.ones(3, 64)
     attempt("own", lambda: bl.load(FOLDER / "mlp", planned_mlp(), device_mesh=mesh)(x).detach())
+    attempt("torch", lambda: with_torchs_styles(mesh))
 
 
 warnings.simplefilter("ignore", FutureWarning)

@@ -11,8 +11,17 @@ from bitlathe.nn._weight import Arrangement, QuantizedWeight, quantize_weight
 from bitlathe.ops import embedding, linear
 
 
+class _NotDistributable:
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a quantized layer cannot be made of DTensors; save the model, give it a `tp_plan` if "
+            "it has none, and use bitlathe.load(folder, device_mesh=mesh)"
+        )
+
+
 class _QuantizedLayer(nn.Module):
     weight: Tensor
+    _distribute_module_applied = _NotDistributable()  # what `parallelize_module` looks at first
 
     def __init__(self, *args: Any, scheme: Scheme | str = "int8", **kwargs: Any) -> None:
         scheme = as_scheme(scheme)
