@@ -1,0 +1,121 @@
+"""What a fused loop or an epilogue computes for one element, as a graph of operations.
+
+Equal expressions are one object, so shared parts are computed once and comparing costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+REDUCTIONS = ("sum", "peak")  # along the row, which is a loop's last axis
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+HALVES = (torch.float16, torch.bfloat16)
+
+_existing: WeakValueDictionary[Hashable, Expression] = WeakValueDictionary()
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[[Expression, Any], Expression]:
+    return lambda self, other: apply(op, *((other, self) if reflected else (self, other)))
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """Halves are computed in F32: only a `cast` or a `load` has such a type."""
+
+    op: str
+    dtype: torch.dtype
+    operands: tuple[Expression, ...]
+    detail: Any  # a constant's number, or what a load reads
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __lt__, __gt__ = _operator("lt"), _operator("gt")
+
+    def __neg__(self) -> Expression:
+        return apply("neg", self)
+
+    def to(self, dtype: torch.dtype) -> Expression:
+        return self if dtype == self.dtype else _make("cast", dtype, (self,))
+
+    @cached_property
+    def parts(self) -> tuple[Expression, ...]:
+        """All that it is made of, operands first, without itself."""
+        return tuple(dict.fromkeys(part for x in self.operands for part in (*x.parts, x)))
+
+    @property
+    def sources(self) -> list[Any]:
+        return [part.detail for part in (*self.parts, self) if part.op == "load"]
+
+    @cached_property
+    def reduces(self) -> bool:
+        return self.op in REDUCTIONS or any(operand.reduces for operand in self.operands)
+
+    def substitute(self, replacement: Callable[[Any], Expression]) -> Expression:
+        """With each load replaced by the expression for its source."""
+        new: dict[Expression, Expression] = {}
+        for part in (*self.parts, self):
+            operands = tuple(new[operand] for operand in part.operands)
+            if part.op == "load":
+                new[part] = replacement(part.detail)
+            else:
+                new[part] = _make(part.op, part.dtype, operands) if operands else part
+        return new[self]
+
+    def __str__(self) -> str:
+        steps = (part.op for part in (*self.parts, self) if part.operands and part.op != "cast")
+        return " ".join(steps) or "copy"
+
+
+def _make(
+    op: str, dtype: torch.dtype, operands: tuple[Expression, ...] = (), detail: Any = None
+) -> Expression:
+    key = op, dtype, operands, repr(detail) if op == "constant" else detail  # 0.0 is not -0.0
+    return _existing.setdefault(key, Expression(op, dtype, operands, detail))
+
+
+def load(source: Any) -> Expression:
+    """`source` is hashable and has a `dtype`."""
+    return _make("load", source.dtype, detail=source)
+
+
+def constant(number: float, dtype: torch.dtype) -> Expression:
+    """Rounded or wrapped as torch would."""
+    wide = torch.float64 if isinstance(number, float) else torch.int64
+    rounded = torch.tensor(number, dtype=wide, device="cpu").to(dtype).item()
+    return _make("constant", dtype, detail=rounded)
+
+
+def apply(op: str, *operands: Expression | float) -> Expression:
+    """Operands have one type, which numbers take too."""
+    dtype = next(x.dtype for x in operands if isinstance(x, Expression))
+    alike = tuple(x if isinstance(x, Expression) else constant(x, dtype) for x in operands)
+    return _make(op, torch.bool if op in COMPARISONS else dtype, alike)
+
+
+def where(condition: Expression, if_true: Expression, if_false: Expression) -> Expression:
+    return _make("where", if_true.dtype, (condition, if_true, if_false))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A kernel's view of a source: which one it is, and how it advances along the row."""
+
+    number: int
+    dtype: torch.dtype
+    step: int | None  # 0 or 1, or None for a step that is given at run time
+    counts: bool = False  # it lies nowhere: an element's value is its address
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The source that stands, in an epilogue, for what the matmul or convolution summed."""
+
+    dtype: torch.dtype = torch.float32
