@@ -7,6 +7,7 @@ The public interface is what `__all__` lists here and in `bitlathe.nn`, `bitlath
 from bitlathe import blas, nn, ops
 from bitlathe.dispatch import UnsupportedError, explain, limit_isa
 from bitlathe.formats.scheme import Scheme
+from bitlathe.graph.compiled import compile
 from bitlathe.integrations.config import BitlatheConfig
 from bitlathe.models.checkpoints import load, save
 from bitlathe.models.convert import dequantize, quantize
@@ -24,6 +25,7 @@ __all__ = [
     "Scheme",
     "UnsupportedError",
     "blas",
+    "compile",
     "dequantize",
     "explain",
     "limit_isa",

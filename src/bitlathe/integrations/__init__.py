@@ -1,5 +1,7 @@
 """Private. transformers and diffusers. Importing this imports neither."""
 
+from bitlathe.graph.compiled import DECODINGS
+from bitlathe.integrations.decoding import TransformersDecoding
 from bitlathe.integrations.hooks import LazyLibrary, import_after
 from bitlathe.integrations.sdnq import checkpoint as sdnq
 from bitlathe.models.libraries import LIBRARIES, TRANSLATORS
@@ -13,3 +15,6 @@ LIBRARIES.extend(_LIBRARIES)
 TRANSLATORS.append(sdnq.translate)
 for _library in _LIBRARIES:
     import_after(f"{_library.name}.quantizers.auto", _library.adapter)
+
+DECODINGS.append(TransformersDecoding())
+import_after("torch._dynamo", "bitlathe.integrations.dynamo")

@@ -1,0 +1,78 @@
+"""`compile`: the call of a module, routed through TorchDynamo to the back end."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import nn
+
+from bitlathe.graph.watching import note_call
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Decoding(Protocol):
+    """How a library's generative models keep their state. `integrations` adds these."""
+
+    def adopt(self, module: nn.Module) -> bool:
+        """Whether this is one of its generative models."""
+
+    def prepare(self, keywords: dict[str, Any]) -> bool:
+        """Make the call's cache ready to grow in place. False if the call should run eagerly."""
+
+
+DECODINGS: list[Decoding] = []
+_MOST_GRAPHS = 32  # for one model; any further kind of input runs eagerly
+
+
+def compile(model: Model) -> Model:
+    """Make `model(...)` run as fused native plans, in place, and return the model.
+
+    The first call with each new kind of input traces the model, which takes seconds. Operators that
+    have no kernel run in PyTorch, and with gradients on the whole model does.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"compile takes a torch.nn.Module, not {type(model).__name__}; "
+            'for a function, use torch.compile(function, backend="bitlathe")'
+        )
+    if not is_compiled(model):
+        model._compiled_call_impl = _CompiledCall(model)
+    return model
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module._compiled_call_impl, _CompiledCall)
+
+
+def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+class _CompiledCall:
+    def __init__(self, module: nn.Module) -> None:
+        from bitlathe.graph.backend import backend  # Dynamo takes a second to import
+
+        self._module = module
+        self._decoding = next((each for each in DECODINGS if each.adopt(module)), None)
+        generates = self._decoding is not None
+        # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
+        own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
+        lower = partial(backend, grows_caches=generates)
+        traced = torch.compile(own, backend=lower, dynamic=generates or None)
+        self._traced = torch._dynamo.config.patch(
+            specialize_float=True,
+            automatic_dynamic_shapes=not generates,  # it would give each cache a length of its own
+            skip_nnmodule_hook_guards=False,
+            recompile_limit=_MOST_GRAPHS,
+        )(traced)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+            return self._module._call_impl(*args, **kwargs)
+        if self._decoding is not None and not self._decoding.prepare(kwargs):
+            return self._module._call_impl(*args, **kwargs)
+        output = self._traced(self._module, *args, **kwargs)
+        note_call(self._module, args, kwargs, output)
+        return output

@@ -1,0 +1,91 @@
+"""Operators with kernels of their own: linear layers, embeddings and attention."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bitlathe.formats.panels import BLOCK
+from bitlathe.graph.lowering.rule import Rule, other_results, pointwise_loop, require, result_of
+from bitlathe.graph.nodes import (
+    Attend,
+    Call,
+    Encoding,
+    Linear,
+    Lookup,
+    Loop,
+    Node,
+    Weight,
+)
+from bitlathe.graph.sizes import product, rounded_up
+from bitlathe.graph.views import View
+from bitlathe.kernels.cpu.activations import row_stride
+from bitlathe.kernels.expressions import Totals, load
+from bitlathe.kernels.fused import PRODUCT, ProductProblem
+from bitlathe.kernels.linear import settle_route
+from bitlathe.ops._registry import header_of
+
+
+def weight_of(packed: View, description: str) -> Weight:
+    header = header_of(description)
+    require(len(header.shape) == 2, "its weight is a stack of matrices")
+    require(packed.strides == (1,), "its weight is strided")
+    return Weight(packed, header)
+
+
+def dense_bias(bias: View | None, dtype: torch.dtype, nodes: list[Node]) -> View | None:
+    if bias is None or (bias.strides == (1,) and bias.dtype == dtype):
+        return bias
+    return copied(bias, View.new(dtype, bias.shape), nodes)
+
+
+def copied(x: View, copy: View, nodes: list[Node]) -> View:
+    nodes.append(pointwise_loop(copy, load(x)))
+    return copy
+
+
+def _linear(call: Call, x: View, packed: View, bias: View | None, description: str) -> list[Node]:
+    weight, out = weight_of(packed, description), result_of(call)
+    format, (outputs, columns) = weight.header.format, weight.header.shape
+    require(x.dtype.is_floating_point, "its kernel is for floats")
+    route = settle_route(weight.header.scheme.matmul, format, "cpu")
+    choice, arithmetic = PRODUCT.choose(ProductProblem(format, route))
+
+    encoded = View.new(
+        torch.uint8, (*x.shape[:-1], row_stride(arithmetic, rounded_up(columns, BLOCK)))
+    )
+    encoding = Encoding(arithmetic, weight if format.is_refined or format.static else None)
+    nodes: list[Node] = [Loop(replace(encoded, shape=x.shape), load(x), encoding).squeezed()]
+    bias = dense_bias(bias, x.dtype, nodes)
+    matrix = replace(out, shape=(product(x.shape[:-1]), outputs), strides=(outputs, 1))
+    epilogue = load(Totals()).to(out.dtype)
+    layer = Linear((matrix,), epilogue, encoded, (weight,), (bias,), x.dtype, arithmetic, choice)
+    return [*nodes, layer]
+
+
+def _embedding(call: Call, indices: View, packed: View, description: str) -> list[Node]:
+    nodes: list[Node] = []
+    numbers = copied(indices, View.new(torch.int64, indices.shape), nodes)
+    return [*nodes, Lookup(result_of(call), numbers, weight_of(packed, description))]
+
+
+def _attention(call: Call, query: View, key: View, value: View, *options: Any) -> list[Node]:
+    dropout, causal, mask, scale = options
+    out, tensors = result_of(call), (query, key, value)
+    require(not dropout, "it drops weights at random")
+    require(all(isinstance(x.shape[3], int) for x in tensors), "the size of its heads varies")
+    require(all(x.strides[3] == 1 for x in (out, *tensors)), "its heads are strided")
+    require(key.shape[:3] == value.shape[:3] and key.shape[0] == query.shape[0], "it broadcasts")
+    require(key.elements != 0, "it has no keys")
+    if mask is not None:
+        require(mask.dtype.is_floating_point, "its mask is not additive")
+        mask = mask.expanded((*query.shape[:3], key.shape[2]))
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    return [Attend(out, query, key, value, mask, causal, scale), other_results(call)]
+
+
+RULES: dict[str, Rule] = {
+    "bitlathe::linear": _linear,
+    "bitlathe::embedding": _embedding,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+}

@@ -1,0 +1,118 @@
+"""Operators that reduce rows: sums, norms and softmax."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from bitlathe.graph.lowering.pointwise import F32, rsqrt
+from bitlathe.graph.lowering.rule import Rule, operand, other_results, require, result_of
+from bitlathe.graph.nodes import Call, Loop, Node, views_in
+from bitlathe.graph.sizes import at_most, product
+from bitlathe.graph.views import View
+from bitlathe.kernels.expressions import Expression, apply, constant, load, where
+
+_LONGEST_ROW = 1 << 18  # one thread sums a row, in a plain running sum for each lane
+
+
+class _Rows:
+    """A float tensor whose `axes` make up a row."""
+
+    def __init__(self, x: View, axes: Sequence[int] | int | None) -> None:
+        require(x.dtype.is_floating_point, "its kernel is for floats")
+        require(x.shape and x.elements != 0, "there are no rows")
+        listed = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
+        self.shape, self.axes = x.shape, sorted(axis % len(x.shape) for axis in listed)
+        self.x = load(x).to(F32)
+        self.length = product(x.shape[axis] for axis in self.axes)
+        require(at_most(self.length, _LONGEST_ROW) is not False, "its rows are too long")
+
+    def operand(self, value: Any) -> Any:
+        return operand(value, self.shape, F32)
+
+    def mean(self, values: Expression, correction: float = 0) -> Expression:
+        count = self.operand(View.counting(self.length, (), ()))
+        return apply("sum", values) / (apply("relu", count - correction) if correction else count)
+
+    def variance(self, correction: float = 0) -> Expression:
+        centred = self.x - self.mean(self.x)
+        return self.mean(centred * centred, correction)
+
+    def loop(self, out: View, value: Expression) -> Loop:
+        """`out` has the tensor's shape, or one element for each row."""
+        require(out.dtype.is_floating_point, "its kernel is for floats")
+        if len(out.shape) < len(self.shape):
+            for axis in self.axes:
+                out = out.inserted(axis, 1)
+        outer = [axis for axis in range(len(self.shape)) if axis not in self.axes]
+        inner = [axis for axis in self.axes if self.shape[axis] != 1] or self.axes[:1]
+        loop = Loop(out.expanded(self.shape), value.to(out.dtype))
+        loop = loop.reframed(lambda view: view.arranged(outer + inner))
+        for _ in inner[1:]:
+            merges = all(view.can_merge(len(outer)) for view in views_in(loop))
+            require(merges, "its rows are scattered")
+            loop = loop.reframed(lambda view: view.merged(len(outer)))
+        return loop.squeezed()
+
+
+def _reduce(formula: Callable[[_Rows], Expression], call: Call, x: View, *_: Any) -> list[Node]:
+    out, axes = result_of(call), call.args[1] if len(call.args) > 1 else call.kwargs.get("dim")
+    require(out.dtype.itemsize >= x.dtype.itemsize, "it rounds its input first")
+    rows = _Rows(x, axes)
+    return [rows.loop(out, formula(rows))]
+
+
+def _variance(call: Call, x: View, *arguments: Any) -> list[Node]:
+    require(call.op._overloadname == "correction", "no kernel is generated for this form")
+    axes, correction, _ = arguments
+    rows = _Rows(x, axes)
+    return [rows.loop(result_of(call), rows.variance(1 if correction is None else correction))]
+
+
+def _vector_norm(call: Call, x: View, order: float, axes: Any, *_: Any) -> list[Node]:
+    require(order == 2, "only the Euclidean norm has a kernel")
+    rows = _Rows(x, axes)
+    return [rows.loop(result_of(call), apply("sqrt", apply("sum", rows.x * rows.x)))]
+
+
+def _softmax(x: Expression) -> Expression:
+    weights = apply("exp", x - apply("peak", x))
+    return weights * (1.0 / apply("sum", weights))
+
+
+def _safe_softmax(x: Expression) -> Expression:
+    is_hidden = apply("eq", apply("peak", x), -torch.inf)
+    return where(is_hidden, constant(0.0, F32), _softmax(x))
+
+
+def _log_softmax(x: Expression) -> Expression:
+    shifted = x - apply("peak", x)
+    return shifted - apply("log", apply("sum", apply("exp", shifted)))
+
+
+def _layer_norm(
+    call: Call, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float
+) -> list[Node]:
+    rows = _Rows(x, range(-len(row), 0))
+    value = (rows.x - rows.mean(rows.x)) * rsqrt(rows.variance() + epsilon)
+    value = value if weight is None else value * rows.operand(weight)
+    value = value if bias is None else value + rows.operand(bias)
+    return [rows.loop(result_of(call), value), other_results(call)]
+
+
+_FORMULAS: dict[str, Callable[[_Rows], Expression]] = {
+    "sum": lambda rows: apply("sum", rows.x),
+    "mean": lambda rows: rows.mean(rows.x),
+    "amax": lambda rows: apply("peak", rows.x),
+    "amin": lambda rows: -apply("peak", -rows.x),
+    "_softmax": lambda rows: _softmax(rows.x),
+    "_safe_softmax": lambda rows: _safe_softmax(rows.x),
+    "_log_softmax": lambda rows: _log_softmax(rows.x),
+}
+RULES: dict[str, Rule] = {
+    **{name: partial(_reduce, formula) for name, formula in _FORMULAS.items()},
+    "var": _variance,
+    "linalg_vector_norm": _vector_norm,
+    "native_layer_norm": _layer_norm,
+}

@@ -1,0 +1,74 @@
+"""What the rules share. A rule takes a call and its arguments, and returns nodes or declines."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from bitlathe.formats.names import dtype_name
+from bitlathe.graph.nodes import Call, Loop, Node, views_in
+from bitlathe.graph.sizes import Size
+from bitlathe.graph.views import View
+from bitlathe.kernels.expressions import HALVES, Expression, constant, load
+
+Rule = Callable[..., list[Node]]
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_SERVED = (torch.float32, *HALVES, torch.bool, *_INTEGERS)
+
+
+class DeclinedError(Exception):
+    """Why PyTorch has to run this call."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise DeclinedError(reason)
+
+
+def require_served(call: Call) -> None:
+    require(not call.has_effects, "it is random, or writes into an argument or part of a tensor")
+    for view in views_in(call):
+        require(view.dtype in _SERVED, f"no kernel computes in {dtype_name(view.dtype)}")
+
+
+def name_of(call: Call) -> str:
+    """torch's own operators go by their bare name, in place or not."""
+    return str(call.op._schema.name).removeprefix("aten::").removesuffix("_")
+
+
+def result_of(call: Call, index: int = 0) -> View:
+    result = call.out[index]
+    assert result is not None
+    return result
+
+
+def other_results(call: Call) -> Node:
+    """Leaves all results but the first to PyTorch. Usually nothing reads them, and it is pruned."""
+    return replace(call, out=(None, *call.out[1:]), reason="only its first result has a kernel")
+
+
+def computed(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def operand(value: Any, shape: Sequence[Size], dtype: torch.dtype) -> Any:
+    """A tensor, size or number as an expression over `shape`. Anything else stays as it is."""
+    require(not isinstance(value, complex), "no kernel computes with complex numbers")
+    if isinstance(value, sympy.Expr):
+        value = View.counting(value, (), ())
+    if isinstance(value, View):
+        lossy = value.dtype.is_floating_point and dtype in _INTEGERS
+        require(not lossy, "floats out of an integer's range would convert differently")
+        return load(value.expanded(shape)).to(dtype)
+    return constant(value, dtype) if isinstance(value, int | float) else value
+
+
+def pointwise_loop(out: View, value: Expression) -> Loop:
+    """With its axes in the order that `out` lies in memory."""
+    loop, moving = Loop(out, value.to(out.dtype)), out.order
+    if moving is not None and not out.repeated_axes:
+        loop = loop.reframed(lambda view: view.arranged(moving[::-1]))
+    return loop.squeezed()

@@ -1,0 +1,240 @@
+"""The graph: a list of nodes in the order that they run, which read and write views."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from bitlathe.dispatch import Choice
+from bitlathe.formats.canonical import Header
+from bitlathe.graph.views import COUNTER, Buffer, View
+from bitlathe.kernels.conv_geometry import Geometry
+from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.expressions import Expression, load
+
+
+class Record:
+    """A frozen dataclass whose fields may hold views."""
+
+    def mapped(self, change: Callable[[View], View]) -> Self:
+        names = self.__dataclass_fields__  # type: ignore[attr-defined]
+        return type(self)(*(map_views(getattr(self, name), change) for name in names))
+
+
+def map_views(value: Any, change: Callable[[View], Any]) -> Any:
+    if isinstance(value, View):
+        return change(value)
+    if isinstance(value, Expression):
+        return value.substitute(lambda source: load(map_views(source, change)))
+    if isinstance(value, Record):
+        return value.mapped(change)
+    if isinstance(value, tuple | list):
+        return tuple(map_views(item, change) for item in value)
+    if isinstance(value, dict):
+        return {name: map_views(item, change) for name, item in value.items()}
+    return value
+
+
+def views_in(value: Any) -> Iterator[View]:
+    if isinstance(value, View):
+        yield value
+    elif isinstance(value, Expression):
+        yield from (source for source in value.sources if isinstance(source, View))
+    elif isinstance(value, Record):
+        for name in value.__dataclass_fields__:  # type: ignore[attr-defined]
+            yield from views_in(getattr(value, name))
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from views_in(item)
+
+
+@dataclass(frozen=True, eq=False)
+class Node(Record):
+    out: Any  # the views that it creates
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in views_in(self.out)]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        buffers = dict.fromkeys(view.buffer for view in views_in(self))
+        return [b for b in buffers if b is not COUNTER and b not in self.writes]
+
+    @property
+    def is_movable(self) -> bool:
+        """It gives the same result anywhere after its inputs were made."""
+        return not any(buffer.is_mutated for buffer in (*self.reads, *self.writes))
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node):
+    """An operator as it was traced. If it is still here at the end, PyTorch runs it."""
+
+    out: tuple[View | None, ...]  # for each result, flattened; None if it is no new tensor
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    has_effects: bool = False
+    overwrites: bool = False  # it works in place, but `out` stands for all of its first argument
+    reason: str = "no kernel is generated for it"
+
+    def arguments(self) -> dict[str, Any]:
+        """All of them, in the schema's order."""
+        return {
+            each.name: self.args[n]
+            if n < len(self.args)
+            else self.kwargs.get(each.name, each.default_value)
+            for n, each in enumerate(self.op._schema.arguments)
+        }
+
+
+@dataclass(frozen=True)
+class Weight(Record):
+    packed: View
+    header: Header
+
+
+@dataclass(frozen=True)
+class Encoding(Record):
+    arithmetic: Arithmetic
+    weight: Weight | None  # only if the encoding depends on it
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Node):
+    """`out = value`. All views have one shape, whose last axis is the row."""
+
+    out: View
+    value: Expression
+    encoding: Encoding | None = None
+
+    @property
+    def needs_rows(self) -> bool:
+        return self.value.reduces or self.encoding is not None
+
+    def reframed(self, change: Callable[[View], View]) -> Loop:
+        value = map_views(self.value, change)
+        return replace(self, out=change(self.out), value=value)
+
+    def squeezed(self) -> Loop:
+        """Without axes of one element, but for a row that is needed."""
+        shape = self.out.shape
+        axes = [n for n, size in enumerate(shape[:-1]) if size != 1]
+        if not shape:
+            return self.reframed(lambda view: view.inserted(0, 1))
+        if self.needs_rows or shape[-1] != 1 or not axes:
+            axes.append(len(shape) - 1)
+        return self if len(axes) == len(shape) else self.reframed(lambda view: view.arranged(axes))
+
+    def coalesced(self) -> Loop:
+        """With as few axes as its views allow."""
+        loop = self.squeezed()
+        for axis in reversed(range(len(loop.out.shape) - 1 - self.needs_rows)):
+            if all(view.can_merge(axis) for view in (loop.out, *loop.value.sources)):
+                loop = loop.reframed(lambda view, axis=axis: view.merged(axis))  # type: ignore[misc]
+        return loop
+
+
+@dataclass(frozen=True, eq=False)
+class Finishing(Node):
+    """A node that passes its sums through an epilogue. Their views are `[rows, outputs]`."""
+
+    out: tuple[View, ...]
+    epilogue: Expression
+
+    def can_finish(self, out: View, operands: list[View]) -> bool:
+        in_memory = all(x.strides[1] in (0, 1) and x.buffer is not COUNTER for x in operands)
+        return in_memory and out.strides[1] == 1
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Finishing):
+    """One or several layers on the same encoded rows."""
+
+    encoded: View
+    weights: tuple[Weight, ...]
+    biases: tuple[View | None, ...]
+    dtype: torch.dtype
+    arithmetic: Arithmetic
+    choice: Choice
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(Finishing):
+    """Both images are channels-last, so the rows are the output's pixels."""
+
+    x: View
+    weight: Weight
+    bias: View | None
+    geometry: Geometry
+    generator: Any  # still without the epilogue
+    choice: Choice
+
+    def can_finish(self, out: View, operands: list[View]) -> bool:
+        dense = self.out[0].strides
+        alike = out.strides == dense and out.dtype == self.x.dtype
+        served = all(x.strides in (dense, (0, 1), (0, 0)) for x in operands)
+        return alike and served and super().can_finish(out, operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Node):
+    out: View
+    numbers: View  # dense int64, and this node's own
+    weight: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(Node):
+    """All views are `[batch, heads, rows, columns]`."""
+
+    out: View
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    causal: bool
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Node):
+    """Both views are `[batch, channels, height, width]`, and channels-last."""
+
+    out: View
+    x: View
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    averages: bool
+    counts_padding: bool
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: list[Node]
+    results: tuple[Any, ...]  # views, sizes and plain values
+    symbols: dict[Any, int]  # which argument each symbolic size is
+    conditions: tuple[Any, ...]  # what tracing assumed of those sizes
+
+    @cached_property
+    def returned(self) -> set[Buffer]:
+        return {view.buffer for view in views_in(self.results)}
+
+    def readers(self) -> dict[Buffer, set[Node]]:
+        readers = defaultdict(set)
+        for node in self.nodes:
+            for buffer in node.reads:
+                readers[buffer].add(node)
+        return readers
+
+    def is_private(self, buffer: Buffer) -> bool:
+        """Nothing outside the graph's nodes sees it, so a pass may do without it."""
+        outside = buffer.is_given or buffer.extends is not None or buffer in self.returned
+        return not (outside or buffer.is_mutated)

@@ -1,0 +1,26 @@
+"""Each pass takes a graph and returns a better one that gives the same results."""
+
+from collections.abc import Callable
+
+from bitlathe.graph.nodes import Graph
+from bitlathe.graph.passes.epilogues import fuse_epilogues, group_layers
+from bitlathe.graph.passes.heads import share_heads
+from bitlathe.graph.passes.loops import fuse_pointwise, fuse_rows
+from bitlathe.graph.passes.tidying import prune, share_results
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    prune,
+    share_results,
+    share_heads,
+    fuse_pointwise,
+    group_layers,
+    fuse_epilogues,
+    fuse_rows,
+    prune,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    for improve in PASSES:
+        graph = improve(graph)
+    return graph

@@ -1,0 +1,140 @@
+"""A graph made ready to run."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitlathe.dispatch import RECORDING, record
+from bitlathe.graph import arena
+from bitlathe.graph.caches import POSITIONS, extended
+from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
+from bitlathe.graph.nodes import Call, Graph, views_in
+from bitlathe.graph.sizes import evaluator
+from bitlathe.graph.stages import Fallback, Stretch
+from bitlathe.graph.steps import Step, steps_for
+from bitlathe.graph.views import Buffer
+from bitlathe.graph.watching import Run, note_run
+from bitlathe.jit.launch import team_size
+from bitlathe.jit.targets import Target
+
+_packed_of = attrgetter("_packed")
+
+
+class Plan:
+    """Call it with the graph's arguments. Calls share nothing, so threads may run it at once."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        work: list[Call | Step] = []
+        for node in graph.nodes:
+            work += [node] if isinstance(node, Call) else steps_for(node)
+        uses = [_buffers_in(item.slots if isinstance(item, Step) else item) for item in work]
+        uses.append(_buffers_in(graph.results))
+        buffers = dict.fromkeys(buffer for used in uses for buffer in used)
+        caches = {buffer: buffer.extends for buffer in buffers if buffer.extends}
+        buffers |= dict.fromkeys(old.buffer for old, _ in caches.values())
+
+        plain = [b for b in buffers if b.argument is not None and not b.is_packed]
+        packed = [b for b in buffers if b.is_packed]
+        constants = [b for b in buffers if b.constant is not None]
+        by_pytorch = [b for item in work if isinstance(item, Call) for b in item.writes]
+        returned = [b for b in uses[-1] if not (b.is_given or b.extends or b in by_pytorch)]
+        memory = Memory([*plain, *packed, *constants, *caches, *returned, *by_pytorch], uses)
+
+        self.entries = {buffer.argument: memory.entry_of(buffer) for buffer in plain}
+        self.caches = [
+            (memory.entry_of(x[0].buffer), memory.entry_of(b)) for b, x in caches.items()
+        ]
+        self.results = [memory.fetcher(result) for result in graph.results]
+        self._plain, self._packed = _picker(plain), _picker(packed)
+        self._constants = [buffer.constant for buffer in constants]
+        self._returned = [buffer.dtype for buffer in returned]
+        self._spare = [None] * len(by_pytorch)
+        self._stages = _stages(work, uses, by_pytorch, memory, target)
+        sizes = memory.arena_size, tuple(memory.sizes)[::-1], tuple(memory.geometries)
+        lengths = tuple(whole.shape[POSITIONS] for _, whole in caches.values())
+        self._sizes = evaluator(sizes, graph.symbols)
+        self._new_sizes = evaluator((lengths, tuple(b.elements for b in returned)), graph.symbols)
+        self._conditions = evaluator(graph.conditions, graph.symbols)
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        threads = team_size()
+        arena_size, sizes, geometries = self._sizes(arguments, threads)
+        lengths, elements = self._new_sizes(arguments, threads)
+        tensors: list[Any] = [None] * FIRST_BUFFER + [*self._plain(arguments)]
+        tensors += map(_packed_of, self._packed(arguments))
+        tensors += self._constants
+        tensors += map(extended, [tensors[old] for old, _ in self.caches], lengths)
+        tensors += map(_allocate, elements, self._returned)
+        addresses = map(Tensor.data_ptr, tensors[FIRST_BUFFER:])
+        table = np.array([0, 0, *addresses, *[0] * len(self._spare), *sizes], np.int64)
+        frame = Frame(threads, arena_size, table, tensors + self._spare, geometries, elements)
+        self.execute(frame)
+        results = [result(frame) for result in self.results]
+        note_run(Run(self, arguments, frame, results))
+        return results
+
+    def resize(self, frame: Frame, arguments: Sequence[Any], positions: int) -> bool:
+        """Give a used frame new sizes, which must make its caches that long and change no result.
+
+        False if they do not, or if the graph was not traced for them.
+        """
+        if not all(self._conditions(arguments, frame.threads)):
+            return False
+        lengths, elements = self._new_sizes(arguments, frame.threads)
+        if set(lengths) != {positions} or elements != frame.elements:
+            return False
+        frame.arena_size, sizes, frame.geometries = self._sizes(arguments, frame.threads)
+        frame.table[len(frame.tensors) :] = sizes
+        return True
+
+    def execute(self, frame: Frame) -> None:
+        frame.arena = arena.borrow(frame.arena_size)
+        frame.table[ARENA] = frame.arena.address
+        is_explained = RECORDING.get() is not None
+        for stage, finished in self._stages:
+            if is_explained:
+                for choice in stage.choices:
+                    record(choice)
+            stage(frame)
+            for entry in finished:
+                frame.tensors[entry] = None
+        arena.give_back(frame.arena)
+
+
+def _buffers_in(value: Any) -> list[Buffer]:
+    return list(dict.fromkeys(view.buffer for view in views_in(value)))
+
+
+def _allocate(elements: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(elements, dtype=dtype, device="cpu")
+
+
+def _picker(buffers: Sequence[Buffer]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    places: list[Any] = [buffer.argument for buffer in buffers]
+    return itemgetter(*places) if len(places) > 1 else lambda values: [values[n] for n in places]
+
+
+def _stages(
+    work: Sequence[Call | Step],
+    uses: Sequence[Sequence[Buffer]],
+    by_pytorch: Sequence[Buffer],
+    memory: Memory,
+    target: Target,
+) -> list[tuple[Stretch | Fallback, list[int]]]:
+    """Each stage, with the entries of PyTorch's results that are no longer needed after it."""
+    last_use = {buffer: time for time, used in enumerate(uses) for buffer in used}
+    expiring: list[list[int]] = [[] for _ in uses]
+    for buffer in by_pytorch:
+        expiring[last_use[buffer]].append(memory.entry_of(buffer))
+    stages: list[tuple[Stretch | Fallback, list[int]]] = []
+    for _, run in groupby(enumerate(work), lambda x: -1 if isinstance(x[1], Step) else x[0]):
+        times, items = zip(*run, strict=True)
+        is_native = isinstance(items[0], Step)
+        stage = Stretch(items, memory, target) if is_native else Fallback(items[0], memory)
+        stages.append((stage, [entry for time in times for entry in expiring[time]]))
+    return stages

@@ -1,0 +1,114 @@
+"""The two kinds of stage in a plan: a stretch of native steps, and an operator left to PyTorch."""
+
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from bitlathe.dispatch import Choice
+from bitlathe.dispatch.isa import REFERENCE
+from bitlathe.formats.names import dtype_name
+from bitlathe.graph.caches import alias
+from bitlathe.graph.memory import Frame, Memory
+from bitlathe.graph.nodes import Call, views_in
+from bitlathe.graph.steps import FAULT, Slot, Step, named
+from bitlathe.jit.launch import Program
+from bitlathe.jit.targets import Target
+from bitlathe.kernels.cpu.fused.control import Series
+from bitlathe.kernels.fused import address_of
+
+_SLOT_BYTES = 8
+_FETCHED_AHEAD = 32 << 10  # bytes of weights; about what arrives while a series runs
+
+
+class Stretch:
+    """Steps that run as one native call, in one parallel region."""
+
+    def __init__(self, steps: Sequence[Step], memory: Memory, target: Target) -> None:
+        self.is_small = all(step.is_small for step in steps)
+        self.may_fault = any(slot is FAULT for step in steps for slot in step.slots)
+        summary = f"{len(steps)} steps in one native call"
+        self.choices = [Choice("plan", "plan.native", target.name, summary)]
+        self.choices += [choice for step in steps for choice in step.choices]
+
+        steps = _with_series(steps, target)
+        starts = accumulate((len(step.slots) * _SLOT_BYTES for step in steps), initial=0)
+        self.program = Program(zip((step.function for step in steps), starts, strict=False))
+        # Each slot is a constant plus two entries of the call's table.
+        terms = np.array([memory.terms(slot) for step in steps for slot in step.slots], np.int64)
+        self.constants = terms[:, 0].copy()
+        self.patched = np.flatnonzero(terms[:, 1:].any(axis=1))
+        self.sizes, self.addresses = (terms[self.patched, column] for column in (1, 2))
+
+    def __call__(self, frame: Frame) -> None:
+        block, table = self.constants.copy(), frame.table
+        block[self.patched] += table[self.sizes] + table[self.addresses]
+        self.program(block.tobytes(), 1 if self.is_small else frame.threads)
+        if self.may_fault and frame.arena.fault[0]:
+            _, number, rows, *_ = frame.arena.fault
+            raise IndexError(f"index {number} is out of range for a table of {rows} rows")
+
+
+def _with_series(steps: Sequence[Step], target: Target) -> list[Step]:
+    """Each run of small steps as one."""
+    runs = [
+        (small, list(run)) for small, run in groupby(steps, lambda s: s.is_small and not s.claims)
+    ]
+    joined = []
+    for index, (is_small, run) in enumerate(runs):
+        if not is_small:
+            joined += run
+            continue
+        upcoming = runs[index + 1][1][0].streams if index + 1 < len(runs) else None
+        ahead = upcoming and min(upcoming.elements, _FETCHED_AHEAD)
+        head = named(Series.arguments, steps=len(run), upcoming=upcoming, upcoming_bytes=ahead)
+        starts = accumulate((len(step.slots) for step in run), initial=len(head) + 2 * len(run))
+        entries = [
+            n for step, start in zip(run, starts, strict=False) for n in (step.function, start)
+        ]
+        blocks: list[Slot] = [slot for step in run for slot in step.slots]
+        joined.append(Step(address_of(target, Series()), head + entries + blocks))
+    return joined
+
+
+class Fallback:
+    """PyTorch reads its arguments where they lie, and its results stay where it put them."""
+
+    def __init__(self, call: Call, memory: Memory) -> None:
+        self.op, self.overwrites = call.op, call.overwrites
+        self.args = memory.fetcher(call.args)
+        self.kwargs = {name: memory.fetcher(value) for name, value in call.kwargs.items()}
+        self.results = [
+            (index, memory.entry_of(out.buffer), memory.geometry_of(out), out.dtype)
+            for index, out in enumerate(call.out)
+            if out is not None
+        ]
+        views = views_in((call.args, call.kwargs))
+        problem = ", ".join(f"{dtype_name(view.dtype)}{list(view.shape)}" for view in views)
+        self.choices = [Choice(str(call.op), "pytorch", REFERENCE, problem, {"fused": call.reason})]
+
+    def __call__(self, frame: Frame) -> None:
+        args = self.args(frame)
+        if self.overwrites:
+            args = (args[0].clone(), *args[1:])
+        result = self.op(*args, **{name: fetch(frame) for name, fetch in self.kwargs.items()})
+        leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
+        for index, entry, geometry, dtype in self.results:
+            frame.hold(entry, _laid_out(leaves[index].to(dtype), *frame.geometries[geometry]))
+
+
+def _laid_out(
+    tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> Tensor:
+    """The start of a buffer in which `tensor` lies as it was traced: real kernels may differ."""
+    if tensor.shape != shape:
+        raise RuntimeError(f"an operator gave the shape {list(tensor.shape)}, not {list(shape)}")
+    if tensor.stride() == strides and not offset and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    buffer = torch.empty(max(offset + last + 1, 0), dtype=tensor.dtype, device="cpu")
+    alias(buffer, shape, strides, offset).copy_(tensor)
+    return buffer

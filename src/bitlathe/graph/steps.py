@@ -1,0 +1,248 @@
+"""From nodes to steps: a function's address, and the slots of its argument block."""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import singledispatch
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from bitlathe.dispatch import Choice
+from bitlathe.formats.panels import BLOCK, Panels
+from bitlathe.graph.nodes import Attend, Convolve, Linear, Lookup, Loop, Node, Pool
+from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up
+from bitlathe.graph.views import COUNTER, View
+from bitlathe.jit.arguments import Arguments
+from bitlathe.jit.targets import TARGETS
+from bitlathe.kernels import fused
+from bitlathe.kernels.cpu import lookup
+from bitlathe.kernels.cpu.conv.plan import ADDRESSES
+from bitlathe.kernels.cpu.fused import attention, loop, pooling
+from bitlathe.kernels.cpu.fused import product as matmul
+from bitlathe.kernels.cpu.fused.control import Bounds
+from bitlathe.kernels.cpu.fused.convolution import ConvEpilogue
+from bitlathe.kernels.cpu.matmul import FEW_ROWS, thread_scratch_bytes, tile_for
+from bitlathe.kernels.expressions import Expression, Operand, load
+from bitlathe.kernels.lookup import EMBEDDING
+from bitlathe.kernels.problems import LookupProblem
+
+Slot = Any  # a size, a view for its address, or None for a null address
+
+FAULT = View.new(torch.int64, (3,))  # where `Bounds` notes a bad index
+_SHORT_ROW = 4
+_WORTH_SHARING = 1 << 17  # multiplications
+
+
+@dataclass(frozen=True)
+class Step:
+    function: int
+    slots: Sequence[Slot]
+    choices: Sequence[Choice] = ()
+    is_small: bool = False  # one thread is quicker than a team
+    claims: bool = False  # it shares its work through the team's counter
+    streams: View | None = None  # weights that it reads from memory, from their start
+
+
+def named(arguments: Arguments, **slots: Slot) -> list[Slot]:
+    return [slots[name] for name in arguments.names]
+
+
+def scratch(thread_bytes: Size) -> View:
+    return View.new(torch.uint8, (product((THREADS, thread_bytes)),))
+
+
+def with_operands(value: Expression) -> tuple[Expression, list[View]]:
+    """The expression as a kernel knows it, and the views that its operands stand for."""
+    views = [source for source in value.sources if isinstance(source, View)]
+    operands = {view: _operand(number, view) for number, view in enumerate(views, start=1)}
+    return value.substitute(lambda source: load(operands.get(source, source))), views
+
+
+def _operand(number: int, view: View) -> Operand:
+    step = view.strides[-1] if view.strides[-1] in (0, 1) else None
+    return Operand(number, view.dtype, step, view.buffer is COUNTER)
+
+
+def _flat(rows: Iterable[Iterable[Slot]]) -> list[Slot]:
+    return [slot for row in rows for slot in row]
+
+
+@singledispatch
+def steps_for(node: Node) -> list[Step]:
+    raise NotImplementedError(type(node))
+
+
+@steps_for.register
+def _loop(node: Loop) -> list[Step]:
+    node = _along_long_rows(node.coalesced())
+    (*outer, length), encoding = node.out.shape, node.encoding
+    value, sources = with_operands(node.value)
+    views, out = [node.out, *sources], _operand(0, node.out)
+    if length == 1:
+        out = replace(out, step=1)
+    choice, function = fused.LOOP.choose(
+        loop.FusedLoop(value, out, encoding.arithmetic if encoding else None)
+    )
+    weight = encoding and encoding.weight
+    head = named(
+        loop.ARGUMENTS,
+        rows=product(outer),
+        length=length,
+        axes=len(outer),
+        scratch=encoding and scratch(rounded_up(length, BLOCK) * 4),
+        weight=weight and weight.packed,
+        outputs=weight and weight.header.shape[0],
+    )
+    axes = [(size, *(view.strides[n] for view in views)) for n, size in enumerate(outer)]
+    slots = head + _flat((view, view.strides[-1]) for view in views) + _flat(axes[::-1])
+    is_small = at_most(node.out.elements, loop.WORTH_SHARING) or (node.needs_rows and not outer)
+    return [Step(function, slots, [choice], bool(is_small))]
+
+
+def _along_long_rows(node: Loop) -> Loop:
+    """Strided lanes cost less than rows of a few elements, such as an image's three channels."""
+    *outer, length = node.out.shape
+    if (
+        node.needs_rows
+        or not outer
+        or not at_most(length, _SHORT_ROW)
+        or at_most(outer[-1], _SHORT_ROW)
+    ):
+        return node
+    axes = [*range(len(outer) - 1), len(outer), len(outer) - 1]
+    return node.reframed(lambda view: view.arranged(axes))
+
+
+@steps_for.register
+def _linear(node: Linear) -> list[Step]:
+    target, arithmetic = TARGETS[node.choice.target], node.arithmetic
+    rows, columns = node.out[0].shape[0], node.weights[0].header.shape[1]
+    epilogue, operands = with_operands(node.epilogue)
+    kernel = matmul.FusedProduct(arithmetic, node.dtype, epilogue, at_most(rows, FEW_ROWS))
+    outputs, width = [out.shape[1] for out in node.out], tile_for(target, arithmetic).columns
+    edges = list(accumulate((-(-count // width) for count in outputs), initial=0))
+    slots = named(
+        matmul.ARGUMENTS,
+        encoded=node.encoded,
+        rows=rows,
+        columns=columns,
+        stripes=edges[-1],
+        scratch=scratch(thread_scratch_bytes(target, arithmetic)),
+    )
+    slots += _flat((view, view.strides[0]) for view in operands)
+    for n, (out, weight, bias) in enumerate(zip(node.out, node.weights, node.biases, strict=True)):
+        slots += [edges[n], edges[n + 1], weight.packed, bias, outputs[n], out, out.strides[0]]
+    notes = [f"{len(outputs)} layers together"] * (len(outputs) > 1)
+    choice = with_epilogue(node.choice, epilogue, *notes)
+    is_small = bool(at_most(product((rows, columns, sum(outputs))), _WORTH_SHARING))
+    function, first = fused.address_of(target, kernel), node.weights[0].packed
+    return [Step(function, slots, [choice] * len(outputs), is_small, claims=True, streams=first)]
+
+
+@steps_for.register
+def _convolve(node: Convolve) -> list[Step]:
+    target, (epilogue, operands) = TARGETS[node.choice.target], with_operands(node.epilogue)
+    generator = replace(node.generator, epilogue=ConvEpilogue(epilogue))
+    table = _flat((view, int(view.strides[0] != 0)) for view in operands)
+    steps, choices = list[Step](), [with_epilogue(node.choice, epilogue)]
+    for phase in generator.steps(target, node.geometry):
+        packed, thread_bytes = phase.block(generator.arguments)
+        block = array("q", packed).tolist()
+        head = named(
+            ADDRESSES,
+            x=node.x,
+            weight=node.weight.packed,
+            bias=node.bias,
+            out=node.out[0],
+            scratch=scratch(thread_bytes),
+            operand=len(ADDRESSES.names) + len(block),
+        )
+        function = fused.address_of(target, generator)
+        steps.append(Step(function, head + block + table, () if steps else choices, claims=True))
+    return steps
+
+
+def with_epilogue(choice: Choice, epilogue: Expression, *notes: str) -> Choice:
+    then = [f"then {epilogue}"] * (str(epilogue) != "copy")
+    return replace(choice, problem=", ".join([choice.problem, *notes, *then]))
+
+
+@dataclass(frozen=True)
+class _Decoding:
+    problem: LookupProblem
+
+    def generate(self, v: Any) -> None:
+        lookup.generate(self.problem, v)
+
+
+@steps_for.register
+def _lookup(node: Lookup) -> list[Step]:
+    header, count = node.weight.header, node.numbers.elements
+    problem, layout = (
+        LookupProblem(header.format, node.out.dtype, "cpu"),
+        Panels(header.format, header.shape),
+    )
+    choice, _ = EMBEDDING.choose(problem)
+    target = TARGETS[choice.target]
+    bounds = named(
+        Bounds.arguments, numbers=node.numbers, count=count, rows=layout.rows, fault=FAULT
+    )
+    slots = named(
+        lookup.ARGUMENTS,
+        weight=node.weight.packed,
+        picks=node.numbers,
+        out=node.out,
+        count=count,
+        rows=layout.rows,
+        columns=layout.columns,
+        matrix_bytes=layout.matrix_bytes,
+    )
+    is_small = bool(at_most(node.out.elements, loop.WORTH_SHARING))
+    return [
+        Step(fused.address_of(target, Bounds()), bounds, is_small=True),
+        Step(fused.address_of(target, _Decoding(problem)), slots, [choice], is_small),
+    ]
+
+
+@steps_for.register
+def _attention(node: Attend) -> list[Step]:
+    (batch, heads, queries, depth), keys = node.query.shape, node.key.shape[2]
+    few = at_most(queries, attention.FEW_QUERIES)
+    mask_dtype = (node.mask or node.query).dtype
+    kernel = attention.Attention(node.query.dtype, mask_dtype, depth, node.value.shape[3], few)
+    choice, function = fused.ATTENTION.choose(kernel)
+    floats = (keys + attention.SPARE_KEYS + depth) * attention.block_of(TARGETS[choice.target])
+    tensors: dict[str, Slot] = {}
+    for name in attention.TENSORS:
+        view = getattr(node, name)
+        strides = zip(("batch", "head", "row"), view.strides if view else (0, 0, 0), strict=False)
+        tensors |= {name: view} | {f"{name}_{axis}": stride for axis, stride in strides}
+    slots = named(
+        attention.ARGUMENTS,
+        batch=batch,
+        heads=heads,
+        group=heads // node.key.shape[1],
+        queries=queries,
+        keys=keys,
+        causal=int(node.causal),
+        scale_bits=struct.unpack("i", struct.pack("f", node.scale))[0],
+        scratch=scratch(floats * 4),
+        mask_step=node.mask and node.mask.strides[3],
+        **tensors,
+    )
+    is_small = bool(at_most(product((node.query.elements, keys)), _WORTH_SHARING // 4))
+    return [Step(function, slots, [choice], is_small, claims=True)]
+
+
+@steps_for.register
+def _pool(node: Pool) -> list[Step]:
+    x, out = node.x, node.out
+    choice, function = fused.POOLING.choose(pooling.Pooling(x.dtype, node.averages))
+    axes = zip(
+        x.shape[2:], out.shape[2:], node.taps, node.stride, node.padding, x.strides[2:], strict=True
+    )
+    slots = [x, out, *x.shape[:2], x.strides[0], int(node.counts_padding), *_flat(axes)]
+    return [Step(function, slots, [choice], bool(at_most(x.elements, loop.WORTH_SHARING)))]

@@ -1,0 +1,254 @@
+"""Running Dynamo's graph on fake tensors, to list its operators over buffers and views.
+
+Fake tensors know their strides and storage, so views need no rules of their own, and an in-place
+operator on part of a buffer stays in place. One that overwrites a whole buffer gets a new one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.nn import Parameter
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from bitlathe.graph.layouts import preferred_layout
+from bitlathe.graph.nodes import Call, Graph, Node
+from bitlathe.graph.sizes import SYMBOLIC, size_of
+from bitlathe.graph.views import Buffer, View
+from bitlathe.nn._weight import QuantizedWeight
+
+aten = torch.ops.aten
+_FILLS = (aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_)
+_MOVES_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
+
+
+class UntraceableError(Exception):
+    """The graph does something that buffers and views cannot express."""
+
+
+def trace(module: fx.GraphModule, *, rearranges: bool, grows_caches: bool) -> Graph:
+    """With `rearranges`, results may lie as suits the kernels rather than as in PyTorch."""
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    recorder = _Recorder(rearranges, grows_caches)
+    fake_mode = detect_fake_mode(examples) or torch._subclasses.FakeTensorMode()
+    with torch.inference_mode(False), torch.no_grad(), fake_mode, enable_python_dispatcher():
+        arguments = [recorder.argument(index, value) for index, value in enumerate(examples)]
+        with recorder:
+            results = _Interpreter(module, recorder).run(*arguments)
+            expected = module.graph.output_node().args[0]
+            results = [recorder.as_expected(*pair) for pair in zip(results, expected, strict=True)]  # type: ignore[arg-type]
+        described = recorder.describe(results)
+    given = [buffer for buffer in recorder.buffers.values() if buffer.argument is not None]
+    given = [
+        x for x in given if x.is_mutated or not isinstance(examples[x.argument or 0], Parameter)
+    ]
+    if any(buffer.is_mutated for buffer in given):  # arguments may be views of one another
+        for buffer in given:
+            buffer.is_mutated = True
+    symbols = _symbols(examples)
+    guards = (guard.expr for guard in fake_mode.shape_env.guards) if fake_mode.shape_env else ()
+    conditions = tuple(dict.fromkeys(x for x in guards if x.free_symbols <= symbols.keys()))
+    return Graph(recorder.calls, described, symbols, conditions)
+
+
+def _symbols(examples: Sequence[Any]) -> dict[Any, int]:
+    """Dynamo passes each symbolic size as an argument of its own."""
+    return {
+        symbol: index
+        for index, value in enumerate(examples)
+        if isinstance(value, torch.SymInt)
+        for symbol in (value.node._expr, value.node.expr)
+        if isinstance(symbol, sympy.Symbol)
+    }
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, recorder: "_Recorder") -> None:
+        super().__init__(module)
+        self._recorder = recorder
+
+    def run_node(self, n: fx.Node) -> Any:
+        example = n.meta.get("example_value")
+        if n.target == "item" and isinstance(example, torch.SymFloat):
+            return guard_scalar(example)  # a Python float that Dynamo passes as a tensor
+        result = super().run_node(n)
+        if n.args and isinstance(source := n.args[0], fx.Node):
+            ours = self.env[source], result
+            if _are_aliases(*ours) != _are_aliases(source.meta.get("example_value"), example):
+                self._recorder.estranged.update(x.untyped_storage() for x in ours)
+        return result
+
+
+def _are_aliases(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is FakeTensor and a.untyped_storage() is b.untyped_storage()
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, rearranges: bool, grows_caches: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.rearranges, self.grows_caches = rearranges, grows_caches
+        self.calls: list[Node] = []
+        self.buffers: dict[torch.UntypedStorage, Buffer] = {}
+        # Under other strides a `reshape` may copy where it was a view, or the reverse.
+        self.estranged: set[torch.UntypedStorage] = set()
+        self.has_rearranged = False
+
+    def argument(self, index: int, example: Any, *, is_packed: bool = False) -> Any:
+        """A stand-in that has a buffer of its own, and starts at the start of it."""
+        if isinstance(example, QuantizedWeight):
+            (name,), context = example.__tensor_flatten__()
+            inner = {name: self.argument(index, example._packed, is_packed=True)}
+            return QuantizedWeight.__tensor_unflatten__(inner, context, None, None)
+        if isinstance(example, torch.SymInt):
+            return example
+        if not isinstance(example, Tensor):
+            raise UntraceableError(f"it takes a {type(example).__name__}")
+        _require_plain(example)
+        tensor = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype)
+        buffer = self._new_buffer(tensor)
+        buffer.argument, buffer.is_packed = index, is_packed
+        return tensor
+
+    def as_expected(self, result: Any, node: Any) -> Any:
+        """A result with the strides that PyTorch would have given it."""
+        example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+        if not isinstance(result, FakeTensor) or not isinstance(example, Tensor):
+            return result
+        view, strides = self.describe(result), tuple(map(size_of, example.stride()))
+        moving = [axis for axis, size in enumerate(view.shape) if size != 1]
+        same = all(view.strides[axis] == strides[axis] for axis in moving)
+        if same or view.buffer.is_given or view.buffer.extends or 0 in strides:
+            return result
+        return result.new_empty_strided(example.shape, example.stride()).copy_(result)
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(self.describe, value))
+        if isinstance(value, dict):
+            return {name: self.describe(item) for name, item in value.items()}
+        if isinstance(value, SYMBOLIC):
+            return size_of(value) if isinstance(value, torch.SymInt) else guard_scalar(value)
+        if not isinstance(value, Tensor):
+            return value
+        _require_plain(value)
+        shape, strides = tuple(map(size_of, value.shape)), tuple(map(size_of, value.stride()))
+        if not isinstance(value, FakeTensor):
+            return View(
+                Buffer(value.dtype, value.numel(), constant=value), value.dtype, shape, strides
+            )
+        buffer = self.buffers[value.untyped_storage()]
+        return View(buffer, value.dtype, shape, strides, size_of(value.storage_offset()))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if QuantizedWeight in types:
+            return NotImplemented
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        with self:
+            decomposed = func.decompose(*args, **kwargs) if _is_composite(func) else NotImplemented
+        if decomposed is not NotImplemented:
+            return decomposed
+        if func is aten.lift_fresh.default:
+            func = aten.lift_fresh_copy.default
+        if func.overloadpacket in _MOVES_STORAGE:
+            raise UntraceableError(f"{func} moves a tensor's storage")
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            restrides = func is aten.as_strided.default
+            is_given = (restrides or not func.is_view) and self.describe(args[0]).buffer.is_given
+            if is_given or (restrides and self.has_rearranged):
+                raise UntraceableError(f"{func} depends on how its input is stored")
+            if isinstance(args[0], FakeTensor):
+                return func(*args, **kwargs)
+        call = Call((), func, self.describe(args), self.describe(kwargs))
+        result = func(*args, **kwargs)
+        if func._schema.is_mutable:
+            self._record_mutation(call, args, result)
+            return result
+        extends = None
+        if self.rearranges:
+            usual, (result, extends) = result, preferred_layout(call, result, self.grows_caches)
+            self.has_rearranged |= result is not usual
+        self._record(call, result, extends)
+        return result
+
+    def _record(self, call: Call, result: Any, extends: View | None = None) -> None:
+        outs = []
+        for leaf in tree_leaves(result):
+            is_new = isinstance(leaf, Tensor) and leaf.untyped_storage() not in self.buffers
+            if is_new:
+                buffer = self._new_buffer(leaf)
+                buffer.extends = (extends, self.describe(leaf)) if extends else None
+            outs.append(self.describe(leaf) if is_new else None)
+        reads_data = torch.Tag.data_dependent_output in call.op.tags
+        if reads_data or any(map(_is_unknown, tree_leaves(result))):
+            raise UntraceableError(f"what {call.op} returns depends on the data")
+        has_effects = call.has_effects or result is None or _draws_random_numbers(call)
+        if has_effects or any(outs):
+            self.calls.append(replace(call, out=tuple(outs), has_effects=has_effects))
+
+    def _record_mutation(self, call: Call, args: Any, result: Any) -> None:
+        schema, values = call.op._schema.arguments, call.arguments()
+        written = [values[a.name] for a in schema if a.alias_info and a.alias_info.is_write]
+        targets = [view for view in tree_leaves(written) if isinstance(view, View)]
+        if self.has_rearranged and any(
+            self.buffers[x] is view.buffer for x in self.estranged for view in targets
+        ):
+            raise UntraceableError("it writes through a view that other strides turn into a copy")
+        simple = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _FILLS
+        if simple and len(targets) == 1 and targets[0] is call.args[0]:
+            buffer = targets[0].buffer
+            if targets[0].is_whole and not (buffer.is_given or buffer.extends):
+                del self.buffers[args[0].untyped_storage()]
+                self._record(replace(call, overwrites=True), args[0])
+                return
+        for view in targets:
+            if view.buffer.extends:
+                raise UntraceableError("it writes into a cache that it has extended")
+            view.buffer.is_mutated = True
+        self._record(replace(call, has_effects=True), result)
+
+    def _new_buffer(self, tensor: Tensor) -> Buffer:
+        _require_plain(tensor)
+        storage = tensor.untyped_storage()
+        extent = zip(map(size_of, tensor.shape), map(size_of, tensor.stride()), strict=True)
+        last = sum((size - 1) * stride for size, stride in extent) + size_of(
+            tensor.storage_offset()
+        )
+        elements = 0 if size_of(tensor.numel()) == 0 else size_of(last + 1)
+        self.buffers[storage] = Buffer(tensor.dtype, elements)
+        return self.buffers[storage]
+
+
+def _is_composite(op: Any) -> bool:
+    """Such operators reach a mode only where autograd is off altogether."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch.is_inference_mode_enabled() and bool(op.has_kernel_for_dispatch_key(key))
+
+
+def _draws_random_numbers(call: Call) -> bool:
+    may_draw = torch.Tag.nondeterministic_seeded in call.op.tags
+    return may_draw and call.arguments().get("dropout_p") != 0
+
+
+def _is_unknown(value: Any) -> bool:
+    sizes = value.shape if isinstance(value, Tensor) else [value]
+    return any(isinstance(size, SYMBOLIC) and not size.node.has_hint() for size in sizes)
+
+
+def _require_plain(tensor: Tensor) -> None:
+    if tensor.device.type != "cpu":
+        raise UntraceableError(f"it has a tensor on {tensor.device}")
+    unusual = tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized
+    if unusual or tensor.is_conj() or tensor.is_neg():
+        raise UntraceableError("it has a tensor that is not plainly strided")
+    if type(tensor) not in (FakeTensor, Tensor, Parameter):
+        raise UntraceableError(f"it has a {type(tensor).__name__}")

@@ -1,0 +1,31 @@
+"""Checking a compiled function against PyTorch."""
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import bitlathe as bl
+
+
+def left_to_pytorch(function, *args, **kwargs):
+    return [c.op for c in bl.explain(function, *args, **kwargs) if c.kernel == "pytorch"]
+
+
+def check(function, *args, tolerance=1e-4, dynamic=False):
+    """Results, their strides, and what becomes of the arguments. Returns the kernel choices."""
+    compiled, results = torch.compile(function, backend="bitlathe", dynamic=dynamic), []
+    ours, theirs = (tree_map_only(torch.Tensor, _twin, args) for _ in range(2))
+    choices = bl.explain(lambda: results.append(compiled(*ours)))
+    torch.testing.assert_close(
+        (results[0], ours),
+        (function(*theirs), theirs),
+        rtol=tolerance,
+        atol=tolerance,
+        equal_nan=True,
+    )
+    whole = [c.rejected for c in choices if (c.op, c.kernel) == ("plan", "pytorch")]
+    assert not whole
+    return choices
+
+
+def _twin(x):
+    return x if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
