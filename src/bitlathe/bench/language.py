@@ -57,8 +57,8 @@ def decode_rates(models: Mapping[str, Any], ids: Tensor, seconds: float) -> dict
     start = ids[:, : min(_DECODE_PROMPT_TOKENS, ids.shape[1] // 2)]
     tokens = min(_DECODED_TOKENS, ids.shape[1] - start.shape[1])  # `ids` fits the context
     for model in models.values():
-        _decode_rate(model, start, 2)  # compiles the one-row kernels
-    samplers = {name: partial(_decode_rate, model, start, tokens) for name, model in models.items()}
+        decode_rate(model, start, 2)  # compiles the one-row kernels
+    samplers = {name: partial(decode_rate, model, start, tokens) for name, model in models.items()}
     return interleave(samplers, seconds)
 
 
@@ -75,7 +75,7 @@ class _Clock:
         pass
 
 
-def _decode_rate(model: Any, ids: Tensor, tokens: int) -> float:
+def decode_rate(model: Any, ids: Tensor, tokens: int) -> float:
     clock = _Clock()
     model.generate(
         ids,

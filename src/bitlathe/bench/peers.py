@@ -5,9 +5,10 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -71,8 +72,10 @@ def quantize_dynamic(model: nn.Module) -> Any:
             raise Unavailable(f"this PyTorch cannot run it: {error}") from error
 
 
-def onnx_runtime(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """`model`, which maps one tensor to another, in ONNX Runtime with dynamic int8."""
+def onnx_runtime(
+    model: nn.Module, x: Tensor, calibration: Sequence[Tensor] = ()
+) -> Callable[[Tensor], Tensor]:
+    """`model`, which maps one tensor to another, in ONNX Runtime: static int8 if calibrated."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read at import
     try:
         runtime = require("onnxruntime", "bench")
@@ -89,7 +92,16 @@ def onnx_runtime(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
         try:
             torch.onnx.export(model, (x,), exported, input_names=["x"], dynamo=False)
             # Weights of seven bits: with eight, its int16 sums can saturate on AVX2.
-            quantization.quantize_dynamic(exported, quantized, per_channel=True, reduce_range=True)
+            weights = {"per_channel": True, "reduce_range": True}
+            if calibration:
+                feeds = ({"x": batch.numpy()} for batch in calibration)
+                reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+                unsigned = quantization.QuantType.QUInt8
+                quantization.quantize_static(
+                    exported, quantized, reader, activation_type=unsigned, **weights
+                )
+            else:
+                quantization.quantize_dynamic(exported, quantized, **weights)
             session = runtime.InferenceSession(quantized, options, ["CPUExecutionProvider"])
         except Exception as error:  # exporters fail in many ways, and none is ours to mend
             raise Unavailable(f"the export failed: {error}".splitlines()[0]) from error

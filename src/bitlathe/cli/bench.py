@@ -43,7 +43,7 @@ def run(
     measured = []
     for name in chosen:
         try:
-            for result in suites.run(name, suites.Options(model, patience)):
+            for result in suites.run(name, suites.Options(model, patience, output.step)):
                 measured.append({"suite": name, **asdict(result)})
                 if not as_json:
                     _show(name, result)

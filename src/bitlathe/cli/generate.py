@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+import bitlathe as bl
 from bitlathe.bench.extras import require
 from bitlathe.bench.source import Source
 from bitlathe.cli import options, output
@@ -25,6 +26,9 @@ def run(
         int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    compiled: Annotated[
+        bool, typer.Option("--compile", help="Trace the model first, then write faster.")
+    ] = False,
     scheme: options.Scheme = None,
     matmul: options.Matmul = None,
     group_size: options.GroupSize = None,
@@ -51,6 +55,9 @@ def run(
         context = subject.at_most_context(length)
         raise ValueError(f"the prompt has {length} tokens, which fills the context of {context}")
 
+    if compiled:
+        with output.step("Tracing the decode step"):
+            _trace(bl.compile(subject.model), ids)
     if seed is not None:
         torch.manual_seed(seed)
     streamer = require("transformers", "hf").TextStreamer(
@@ -69,6 +76,13 @@ def run(
     )
     count, seconds = written.shape[1] - start, perf_counter() - started
     output.note(f"{count} tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s")
+
+
+def _trace(model: Any, ids: torch.Tensor) -> None:
+    """A few tokens, so that the answer itself never waits."""
+    start = ids[:, :1].repeat(1, 2) if not model.config.is_encoder_decoder else ids
+    settings = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "num_beams": 1}
+    model.generate(start, attention_mask=torch.ones_like(start), **settings)
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> torch.Tensor:

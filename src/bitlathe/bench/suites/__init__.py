@@ -2,7 +2,8 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ SCHEMES = ("int8", "int4")
 class Options:
     model: str | None = None  # a hub name or folder, in place of the suite's own
     patience: float = 1.0  # multiplies the time spent on each measurement
+    step: Callable[[str], AbstractContextManager[object]] = nullcontext  # announces a long wait
 
 
 def names() -> list[str]:

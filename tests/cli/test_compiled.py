@@ -1,0 +1,30 @@
+import json
+import sys
+
+import pytest
+
+from bitlathe.bench.suites import compiled
+
+
+def test_generate_can_compile(cli, quantized_llama):
+    arguments = "generate", quantized_llama, "Hi", "-n", 6
+    result = cli(*arguments, "--compile")
+    assert "Tracing the decode step" in result.stderr
+    assert result.stdout == cli(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "works"), [("llama", ["compiling", "decode", "prefill"]), ("bert", ["1 x"])]
+)
+def test_the_compiled_suite(cli, request, monkeypatch, model, works):
+    for peer in ("onnxruntime", "llama_cpp"):
+        monkeypatch.setitem(sys.modules, peer, None)
+    monkeypatch.setattr(compiled, "SCHEMES", ["int8"])
+    monkeypatch.setattr(compiled, "DECODED_TOKENS", 4)
+    folder = request.getfixturevalue(model)
+    printed = cli("bench", "compiled", "--model", folder, "--patience", 0, "--json")
+    assert "Tracing" in printed.stderr
+    for result, work in zip(json.loads(printed.stdout)["results"], works, strict=True):
+        assert work in result["work"]
+        assert result["entries"][-1]["name"] == "bitlathe int8"
+        assert result["entries"][-1]["value"] > 0
