@@ -28,16 +28,16 @@ RECURRENT: Table[RecurrentProblem, RecurrentKernel] = Table(
 )
 
 
-def settle(route: str, weights: WeightFormat, device: str, *, bounded: bool) -> Quantized:
-    """What `auto` means for a matrix whose inputs are `bounded` states, or else anything.
+def settle(route: str, weights: WeightFormat, device: str, *, tame: bool) -> Quantized:
+    """What `auto` means for a matrix whose inputs are the states of a `tame` cell, or else anything.
 
-    Calibrated integer weights take u8 inputs. States within +-1 have no outliers to need 16 bits
+    Calibrated integer weights take u8 inputs. Tame states have no outliers to need 16 bits
     for, so they take bytes where that is faster.
     """
     if weights.static and weights.is_plain and route in ("auto", "int8"):
         return Quantized(weights, ROUTES["int8"], "u8")
     settled = settle_route(route, weights, device)
-    if route == "auto" and bounded and weights.is_plain and settled == ROUTES["int16"]:
+    if route == "auto" and tame and weights.is_plain and settled == ROUTES["int16"]:
         tiles = (best_target() or host.best_target()).tiles
         if PAIRED_BYTES.primitive in tiles:
             return Quantized(weights, ROUTES["int8"], "paired int8")

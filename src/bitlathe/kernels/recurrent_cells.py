@@ -54,7 +54,7 @@ class Cell:
     kept: tuple[str, ...]  # what training saves of the forward pass
     # Each matrix's gradient, in runs of rows: (a gradient array, its gates, what it multiplies).
     outer_products: dict[str, tuple[tuple[str, range, str], ...]]
-    bounded: bool = True  # whether `h` stays within +-1
+    tame: bool = True  # whether `h` stays within +-1, and gates damp the errors in its product
 
     @cached_property
     def matrices(self) -> tuple[str, ...]:
@@ -109,7 +109,7 @@ def _vanilla(activation: str, derivative: str) -> Cell:
         backward=(Phase(backward), Phase(_hand_back, Times("a", "hh"))),
         kept=("n", "prior_h"),
         outer_products={"hh": (("a", range(1), "prior_h"),)},
-        bounded=activation != "relu",
+        tame=False,
     )
 
 
@@ -236,7 +236,7 @@ _CELLS = (
             "hh": (("a", range(4), "prior_h"),),
             "hr": (("total_dh", range(1), "every_gated"),),
         },
-        bounded=False,
+        tame=False,
     ),
     Cell(
         "gru",  # linear before reset, as in torch

@@ -118,7 +118,7 @@ def _choose(operands: Operands, training: bool) -> Prepared:
     check(operands)
     cell, device = operands.cell, operands.x.device.type
     kinds = tuple(
-        settle(w.scheme.matmul, w._header.format, device, bounded=name == "hh" and cell.bounded)
+        settle(w.scheme.matmul, w._header.format, device, tame=name == "hh" and cell.tame)
         if isinstance(w, QWeight)
         else None
         for name, w in zip(cell.matrices, operands.weights, strict=True)

@@ -29,6 +29,7 @@ from bitlathe.kernels.recurrent_problem import (
 )
 from bitlathe.kernels.reference.recurrent import on_grid
 
+_ROWS = min(96, BAND_ROWS)  # multiplied at once; they share the second-level cache with weights
 _WORTH_WAKING = 1 << 17  # multiplications in a call; fewer take less time than waking a thread
 _WORTH_MEETING = 1 << 16  # in a step; fewer take less time than a barrier
 _FEW_WEIGHTS = 1 << 17  # every thread can keep all of them, and need never meet another
@@ -78,9 +79,9 @@ class _Native:
         if steps * step_work < _WORTH_WAKING or (share_units and step_work < _WORTH_MEETING):
             threads = 1
         sequences = batch if share_units else -(-batch // threads)
-        bands = -(-sequences // BAND_ROWS)
+        bands = -(-sequences // _ROWS)
         band = -(-sequences // bands)
-        chunks = -(-steps // (BAND_ROWS // band))
+        chunks = -(-steps // (_ROWS // band))
         chunk = -(-steps // chunks) if self.plan.is_forward else 1
         keep = bands * chunks > 1, bands * steps > 1
         sizes = Sizes(steps, batch, inputs, hidden, narrow, band, chunk, share_units, *keep)

@@ -7,6 +7,7 @@ time, so working memory grows with neither the batch nor the number of steps.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import F32, I64, U8
@@ -18,6 +19,7 @@ from bitlathe.kernels.cpu.recurrent.packed import Packed, on_grid
 from bitlathe.kernels.cpu.recurrent.plan import Pass, Sizes
 from bitlathe.kernels.recurrent_cells import BY_GATE, CARRIED, NARROW, Phase, Times
 
+_LINE = 16  # floats
 _REGISTERS = 4  # of units at a time: fewer would wait on the activations' long chains
 
 
@@ -165,6 +167,10 @@ class _Loop:
                 gates = range(plan.cell.gates)
                 return [(own + self.places.pitch * gate).load(lanes) for gate in gates]
 
+            if "x" in phase.reads:  # a chunk's input products outgrow the nearer caches
+                ahead = input_totals + ((row + 1) * self.row_stride + unit)
+                for gate, line in product(range(plan.cell.gates), range(0, lanes, _LINE)):
+                    (ahead + (self.places.pitch * gate + line)).prefetch()
             results = phase.formula(vector_functions(v), *map(read, phase.reads))
             if "h" in results:
                 results["h"] = results["y"] = self._as_state(results["h"])
