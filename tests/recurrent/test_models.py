@@ -95,6 +95,14 @@ def test_copies_and_checkpoints_give_the_same_bits(static, x, tmp_path):
         assert torch.equal(twin(x), model(x))
 
 
+def test_a_layer_left_in_float_loads_into_a_skeleton(x, tmp_path):
+    model = bl.quantize(Tagger(), layers={"rnn": None})
+    bl.save(model, tmp_path / "model")
+    with torch.device("meta"):
+        skeleton = Tagger()
+    assert torch.equal(bl.load(tmp_path / "model", model=skeleton)(x), model(x))
+
+
 def test_casts_and_modes(x):
     with torch.inference_mode():
         model = bl.quantize(Tagger())

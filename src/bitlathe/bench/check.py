@@ -90,6 +90,14 @@ def _first_layer() -> Tensor:
     return torch.as_tensor(bl.ops.conv2d(x, w, stride=2, padding=3, layout="nchw44"))
 
 
+def _lstm() -> Tensor:
+    """Float input weights, and quantized recurrent ones whose gates start inside a panel."""
+    scheme = bl.Scheme("int8", matmul="int16")
+    lstm = bl.quantize(torch.nn.LSTM(9, 37), scheme, layers={"weight_ih_l0": None})
+    output: Tensor = lstm(torch.randn(3, 7, 9))[0]
+    return output
+
+
 CASES = [
     Case("linear, exact int8 sums", _exact_sums, 0),
     Case("linear, int8 x int16", partial(_linear, "int8", "int16", torch.float32), 1e-5),
@@ -97,6 +105,7 @@ CASES = [
     Case("linear, int8 x bf16", partial(_linear, "int8", "dequantize", torch.bfloat16), 2**-7),
     Case("conv, 3x3 int8", _conv, 1e-3),
     Case("conv2d, hybrid int8 to int16", _first_layer, 0),
+    Case("recurrent, LSTM", _lstm, 2e-4),
     Case("embedding", _embedding, 2**-10),
     Case("elementwise, add", partial(_elementwise, "add"), 0),
     Case("elementwise, log_sum_exp", partial(_elementwise, "log_sum_exp"), 1 / 128),

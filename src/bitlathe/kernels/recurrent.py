@@ -29,10 +29,10 @@ RECURRENT: Table[RecurrentProblem, RecurrentKernel] = Table(
 
 
 def settle(route: str, weights: WeightFormat, device: str, *, tame: bool) -> Quantized:
-    """What `auto` means for a matrix whose inputs are the states of a `tame` cell, or else anything.
+    """What `auto` means for a matrix that meets the states of a `tame` cell, or anything else.
 
-    Calibrated integer weights take u8 inputs. Tame states have no outliers to need 16 bits
-    for, so they take bytes where that is faster.
+    Calibrated integer weights take u8 inputs. Tame states have no outliers to need 16 bits for,
+    so they take bytes where that is faster.
     """
     if weights.static and weights.is_plain and route in ("auto", "int8"):
         return Quantized(weights, ROUTES["int8"], "u8")

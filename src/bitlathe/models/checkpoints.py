@@ -21,6 +21,7 @@ from bitlathe.models.recipe import Recipe, default_skip, obstacle
 from bitlathe.models.sharding import Sharding
 from bitlathe.models.sites import Site, find_sites
 from bitlathe.models.tensor_files import Held, Readable, stored_in
+from bitlathe.nn._hooks import relist_parameters
 from bitlathe.nn._parallel import require_whole
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, weight_from_bytes
 
@@ -179,6 +180,8 @@ def _load_into(model: nn.Module, stored: Mapping[str, Readable], sharding: Shard
 
     for key, weight in quantized.items():
         sites[key].assign(weight)
+    for module in model.modules():
+        relist_parameters(module)
     for key, data in plain.items():
         _assign(state[key], data.mapped(), sites.get(key))
     if sharding:
