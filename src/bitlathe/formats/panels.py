@@ -118,12 +118,13 @@ class Panels:
         spare_rows = self.panels * PANEL - self.rows
 
         codes = pad(coded.codes, (0, self.blocks * BLOCK - self.columns, 0, spare_rows))
-        quads = codes.reshape(self.matrices, self.panels, PANEL, self.blocks, QUADS, QUAD)
+        codes = codes.reshape(self.matrices, self.panels, PANEL, self.blocks, BLOCK)
         for plane in planes(self.format.number.bits):
-            for quad in range(QUADS):
-                line, shift = plane.place(quad)
-                bits = (quads[..., quad, :] >> plane.low & plane.mask) << shift
-                lines[..., line, :] |= bits.to(torch.uint8)
+            bits = codes if self.format.number.bits == plane.width else codes >> plane.low
+            quads = (bits.to(torch.uint8) & plane.mask).contiguous().view(torch.int32)
+            own, sharing = lines[..., plane.low : plane.low + plane.width], 8 // plane.width
+            for turn in range(sharing):
+                own |= quads[..., turn::sharing] << turn * plane.width
 
         spare_groups = self.groups - coded.scaling.shape[-2]
         padded = pad(coded.scaling, (0, 0, 0, spare_groups, 0, spare_rows))
@@ -164,21 +165,22 @@ class Panels:
     def _unpack_rows(self, lines: Tensor, scaling: Tensor) -> tuple[Tensor, Tensor]:
         """From parts of the two sections to codes and scaling, with one axis for all rows."""
         number = self.format.number
-        quads = lines.new_zeros(*lines.shape[:4], QUADS, QUAD, dtype=number.code_dtype)
+        codes = lines.new_zeros(*lines.shape[:4], BLOCK, dtype=number.code_dtype)
+        quads = lines.new_empty(*lines.shape[:4], QUADS)
         for plane in planes(number.bits):
-            for quad in range(QUADS):
-                line, shift = plane.place(quad)
-                bits = lines[..., line, :] >> shift & plane.mask
-                quads[..., quad, :] |= bits.to(number.code_dtype) << plane.low
-        codes = quads.view(-1, self.blocks * BLOCK)[:, : self.columns]
+            own, sharing = lines[..., plane.low : plane.low + plane.width], 8 // plane.width
+            for turn in range(sharing):
+                quads[..., turn::sharing] = own >> turn * plane.width
+            codes |= (quads.view(torch.uint8) & plane.mask).to(number.code_dtype) << plane.low
+        codes = codes.view(-1, self.blocks * BLOCK)[:, : self.columns]
         return codes, scaling.flatten(0, 2)[:, : self.format.groups(self.columns)]
 
     def _sections(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the codes and the scaling, each indexed `[matrix, panel, row, ...]`."""
         format, outer = self.format, (self.matrices, self.panels)
         matrices = buffer.view(self.matrices, self.matrix_bytes)
-        lines = matrices[:, : self.code_bytes]
-        lines = lines.view(*outer, self.blocks, format.number.bits, PANEL, QUAD)
+        lines = matrices[:, : self.code_bytes].view(torch.int32)  # a lane moves as one
+        lines = lines.view(*outer, self.blocks, format.number.bits, PANEL)
         scaling = matrices[:, self.code_bytes : self.extras_start].view(format.scale_dtype)
         scaling = scaling.view(*outer, self.groups, format.parts, PANEL)
         return lines.movedim(4, 2), scaling.movedim(4, 2)
