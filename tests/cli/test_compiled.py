@@ -14,7 +14,8 @@ def test_generate_can_compile(cli, quantized_llama):
 
 
 @pytest.mark.parametrize(
-    ("model", "works"), [("llama", ["compiling", "decode", "prefill"]), ("bert", ["1 x"])]
+    ("model", "works"),
+    [("llama", ["compiling", "decode", "prefill", "one call"]), ("bert", ["1 x"])],
 )
 def test_the_compiled_suite(cli, request, monkeypatch, model, works):
     for peer in ("onnxruntime", "llama_cpp"):

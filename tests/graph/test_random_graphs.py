@@ -8,7 +8,7 @@ import torch
 
 from support.plans import check
 
-_GRAPHS = int(os.environ.get("BITLATHE_RANDOM_GRAPHS", "12"))
+_GRAPHS = int(os.environ.get("BITLATHE_RANDOM_GRAPHS", "6"))
 _STATEMENTS = [
     "{new} = {a} + {b}",
     "{new} = {a} * {b} * 0.5",

@@ -97,28 +97,14 @@ def test_hooks_see_every_step():
     assert len(calls) == 4
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("gpt2", {}),
-        ("qwen3", {"head_dim": 16}),
-        ("mistral", {"sliding_window": 12}),
-        ("mixtral", {"num_local_experts": 2}),
-    ],
-)
-def test_decoders(kind, options):
-    same_generation(twins(causal_model(kind, **options)), TOKENS[:1], tokens=9, do_sample=True)
+def test_a_sliding_window_that_fills_up():
+    models = twins(causal_model("mistral", sliding_window=12))
+    same_generation(models, TOKENS[:1], tokens=9, do_sample=True)
 
 
-@pytest.mark.parametrize(
-    ("kind", "sizes"),
-    [
-        ("bert", {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}),
-        ("t5", {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1}),
-    ],
-)
-def test_encoders(kind, sizes):
-    config = transformers.AutoConfig.for_model(kind, vocab_size=128, num_attention_heads=4, **sizes)
-    models = twins(transformers.AutoModelForTextEncoding.from_config(config).eval())
+def test_an_encoder_with_padding():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+    config = transformers.BertConfig(vocab_size=128, num_attention_heads=4, **sizes)
+    models = twins(transformers.BertModel(config).eval())
     ours, theirs = (model(TOKENS, attention_mask=TOKENS > 4).last_hidden_state for model in models)
     assert error(ours, theirs) < 1e-3

@@ -69,6 +69,10 @@ def _language(name: str, subject: pretrained.Pretrained, options: Options) -> It
         models = {"torch f32": subject.model, **ours}
         for work, rates in speeds(models, theirs, prompt, 10 * options.patience).items():
             yield against_first(f"{name}, {work}", TOKENS_PER_SECOND, rates, figures, skipped)
+        with options.step(f"Tracing {name} for whole prompts"):
+            rates = forward_rates(models, theirs, prompt, 5 * options.patience)
+        work = f"{name}, prefill as one call of the model"
+        yield against_first(work, TOKENS_PER_SECOND, rates, figures, skipped)
 
 
 def divergences(
@@ -100,8 +104,17 @@ def speeds(
     rates, times = interleave(decoding, seconds), median_seconds(reading, seconds / 2)
     return {
         "decode inside generate()": rates,
-        f"prefill of {ids.numel()} tokens": {name: ids.numel() / t for name, t in times.items()},
+        "prefill inside generate()": {name: ids.numel() / t for name, t in times.items()},
     }
+
+
+def forward_rates(
+    models: Mapping[str, Any], theirs: Mapping[str, llama_cpp.LlamaCpp], ids: Tensor, seconds: float
+) -> dict[str, float]:
+    """Unlike `generate()`, a direct call has its prompt traced too."""
+    reading = {name: partial(model, ids, logits_to_keep=1) for name, model in models.items()}
+    reading |= {name: partial(_read, peer, ids) for name, peer in theirs.items()}
+    return {name: ids.numel() / time for name, time in median_seconds(reading, seconds).items()}
 
 
 def _read(peer: llama_cpp.LlamaCpp, ids: Tensor) -> Tensor:
