@@ -33,7 +33,7 @@ def draw(axes, result):
         xlabel="KL from f32" if "kl" in entries[0]["figures"] else "1 - cosine with f32",
         ylabel="speed over PyTorch f32",
     )
-    axes.set_title(result["work"].split("/")[-1], fontsize=9)
+    axes.set_title(result["work"].split("/")[-1].replace(", ", "\n"), fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
 
 

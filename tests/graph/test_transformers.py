@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 import transformers
 from torch._dynamo.utils import counters

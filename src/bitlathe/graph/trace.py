@@ -151,7 +151,7 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if QuantizedWeight in types:
             return NotImplemented
-        if func.namespace == "prim":
+        if func.namespace == "prim" or str(kwargs.get("device")) == "meta":  # no arithmetic
             return func(*args, **kwargs)
         with self:
             decomposed = func.decompose(*args, **kwargs) if _is_composite(func) else NotImplemented
