@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from bitlathe.bench.suites import compiled
+from support.plans import thorough
 
 
 def test_generate_can_compile(cli, quantized_llama):
@@ -13,6 +14,7 @@ def test_generate_can_compile(cli, quantized_llama):
     assert result.stdout == cli(*arguments).stdout
 
 
+@thorough
 @pytest.mark.parametrize(
     ("model", "works"),
     [("llama", ["compiling", "decode", "prefill", "one call"]), ("bert", ["1 x"])],

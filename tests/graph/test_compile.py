@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import bitlathe as bl
-from support.plans import left_to_pytorch
+from support.plans import left_to_pytorch, thorough
 from tiny_models import TOKENS, TiedModel, error, mlp, same_state
 
 
@@ -26,6 +26,7 @@ def test_a_model_is_one_native_call(isa):
     assert {choice.target for choice in choices} == {isa}
 
 
+@thorough
 @pytest.mark.parametrize("scheme", ["int4", bl.Scheme("int8", hadamard=True, svd_rank=4)], ids=str)
 def test_schemes_and_sizes(scheme):
     model, eager = twins(mlp(), scheme)
@@ -104,6 +105,7 @@ def test_an_index_out_of_range_raises():
     assert error(model(TOKENS), eager(TOKENS)) < 1e-3
 
 
+@thorough
 def test_control_flow_that_depends_on_the_data():
     class Branching(nn.Sequential):
         def forward(self, x):
@@ -157,6 +159,7 @@ def test_a_convolution_takes_its_batch_norm_residual_and_activation():
     assert error(model(image), eager(image)) < 1e-3
 
 
+@thorough
 def test_static_scales_saturate_as_they_do_eagerly():
     image, scheme = torch.randn(2, 3, 30, 37), bl.Scheme("int8", static=True)
     model, eager = twins(Residual(), scheme, calibration=[image], layers={"stem.0": None})

@@ -1,14 +1,13 @@
 """Seeded programs with broadcasting, views and in-place operators, against PyTorch."""
 
-import os
 import random
 
 import pytest
 import torch
 
-from support.plans import check
+from support.plans import THOROUGH, check
 
-_GRAPHS = int(os.environ.get("BITLATHE_RANDOM_GRAPHS", "6"))
+_GRAPHS = 70 if THOROUGH else 4
 _STATEMENTS = [
     "{new} = {a} + {b}",
     "{new} = {a} * {b} * 0.5",

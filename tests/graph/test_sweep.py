@@ -1,18 +1,16 @@
 """The architecture sweep, compiled. Tracing is slow, so all of it runs only on request:
 
-BITLATHE_FULL_SWEEP=1 pytest tests/graph/test_sweep.py
+BITLATHE_THOROUGH=1 pytest tests/graph/test_sweep.py
 """
-
-import os
 
 import pytest
 
 import bitlathe as bl
 from integrations.test_architectures import ARCHITECTURES, answer, tiny_model
-from support.plans import left_to_pytorch
+from support.plans import THOROUGH, left_to_pytorch
 from tiny_models import error
 
-_USUAL = ("gpt2", "t5", "vit")
+_USUAL = ("gpt2", "bert")
 
 
 @pytest.mark.filterwarnings("ignore:.*stayed float")
@@ -22,7 +20,7 @@ _USUAL = ("gpt2", "t5", "vit")
         (kind, loader)
         for loader, kinds in ARCHITECTURES.items()
         for kind in kinds.split()
-        if kind in _USUAL or os.environ.get("BITLATHE_FULL_SWEEP")
+        if kind in _USUAL or THOROUGH
     ),
 )
 def test_architecture(kind, loader):

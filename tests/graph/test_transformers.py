@@ -7,7 +7,7 @@ import transformers
 from torch._dynamo.utils import counters
 
 import bitlathe as bl
-from support.plans import left_to_pytorch
+from support.plans import left_to_pytorch, thorough
 from tiny_models import TOKENS, causal_model, error
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -88,6 +88,7 @@ def test_a_cache_grows_in_place_and_may_still_be_continued_twice():
     assert error(first, expected) < 1e-3
 
 
+@thorough
 def test_hooks_see_every_step():
     model, _ = twins(causal_model())
     calls = []
@@ -96,11 +97,13 @@ def test_hooks_see_every_step():
     assert len(calls) == 4
 
 
+@thorough
 def test_a_sliding_window_that_fills_up():
     models = twins(causal_model("mistral", sliding_window=12))
     same_generation(models, TOKENS[:1], tokens=9, do_sample=True)
 
 
+@thorough
 def test_an_encoder_with_padding():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
     config = transformers.BertConfig(vocab_size=128, num_attention_heads=4, **sizes)

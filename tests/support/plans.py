@@ -1,9 +1,15 @@
 """Checking a compiled function against PyTorch."""
 
+import os
+
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import bitlathe as bl
+
+THOROUGH = bool(os.environ.get("BITLATHE_THOROUGH"))
+thorough = pytest.mark.skipif(not THOROUGH, reason="tracing is slow: set BITLATHE_THOROUGH=1")
 
 
 def left_to_pytorch(function, *args, **kwargs):
