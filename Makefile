@@ -3,11 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: test lint demo
+.PHONY: test test-all pytest lint demo
+
+test: $(VENV)/.dev
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
+test-all:
+	BITLATHE_THOROUGH=1 $(MAKE) --no-print-directory test
 
 # Two workers share the cores, so idle threads must sleep rather than spin.
-test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+pytest: $(VENV)/.dev
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,5 +29,5 @@ demo: $(VENV)/.hf
 # $(VENV)/.NAME records that the extra NAME is installed.
 $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from support.plans import THOROUGH, check
+from support import THOROUGH
+from support.plans import check
 
 _GRAPHS = 70 if THOROUGH else 4
 _STATEMENTS = [

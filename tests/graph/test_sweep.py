@@ -7,7 +7,8 @@ import pytest
 
 import bitlathe as bl
 from integrations.test_architectures import ARCHITECTURES, answer, tiny_model
-from support.plans import THOROUGH, left_to_pytorch
+from support import THOROUGH
+from support.plans import left_to_pytorch
 from tiny_models import error
 
 _USUAL = ("gpt2", "bert")

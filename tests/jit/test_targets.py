@@ -24,10 +24,12 @@ from bitlathe.jit.types import F32
 from bitlathe.kernels.cpu.linear import LinearSteps
 from bitlathe.kernels.cpu.products import Arithmetic, products_of
 from bitlathe.kernels.linear import settle_route
-from support import emulation
+from support import THOROUGH, emulation
 
 NATIVE = [name for name, target in TARGETS.items() if host.objection(target) is None]
 FOREIGN = [name for name in TARGETS if name in emulation.PROCESSORS or name not in NATIVE]
+WHOLE_SUITE = ("neon_i8mm", "avx512_vnni")  # one emulated and one simulated target
+INTEGER_LINEAR_CASES = 3  # the suite's first; they reach each target's own tiles and dot products
 on_x86 = pytest.mark.skipif(HOST_ARCHITECTURE != "x86_64", reason="needs an x86 processor")
 
 # A target's fastest instruction, and what first appears on the rung above it.
@@ -72,10 +74,11 @@ def test_the_short_suite_emulated_or_simulated(name):
     if emulated and (missing := emulation.missing_tools(TARGETS[name].architecture)):
         pytest.skip(f"emulation needs {' and '.join(missing)}")
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "support.foreign", name]
+    count = len(CASES) if THOROUGH or name in WHOLE_SUITE else INTEGER_LINEAR_CASES
+    command = [sys.executable, "-m", "support.foreign", name, str(count)]
     lines = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     outcomes = [json.loads(line) for line in lines.splitlines()]
-    assert len(outcomes) == len(CASES)
+    assert len(outcomes) == count
     assert [outcome for outcome in outcomes if not outcome["passed"]] == []
 
 

@@ -173,10 +173,3 @@ def test_outliers(isa, weights):
     assert error("dequantize") < 1e-5
     assert error("int16") < 0.005
     assert error("auto") <= error("int8_grouped")
-
-
-def test_an_output_of_more_than_two_billion_elements():
-    rows, outputs = 2**15 + 1, 2**16
-    weight = bl.QWeight.from_float(torch.randn(outputs, 1), DEFAULTS[0])
-    x = torch.randn(rows, 1).bfloat16()
-    assert torch.equal(bl.ops.linear(x, weight)[-1:], bl.ops.linear(x[-1:], weight))

@@ -41,8 +41,8 @@ def install(names):
         emulation.install(emulated)
 
 
-if __name__ == "__main__":  # the short suite on the targets named, as lines of JSON
-    install(sys.argv[1:])
-    for name in sys.argv[1:]:
-        for outcome in check(name):
-            print(json.dumps({"target": name, **asdict(outcome)}), flush=True)
+if __name__ == "__main__":  # the short suite on a target, as lines of JSON
+    name, count = sys.argv[1:]
+    install([name])
+    for outcome in check(name, int(count)):
+        print(json.dumps(asdict(outcome)), flush=True)

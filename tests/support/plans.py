@@ -1,14 +1,12 @@
 """Checking a compiled function against PyTorch."""
 
-import os
-
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import bitlathe as bl
+from support import THOROUGH
 
-THOROUGH = bool(os.environ.get("BITLATHE_THOROUGH"))
 thorough = pytest.mark.skipif(not THOROUGH, reason="tracing is slow: set BITLATHE_THOROUGH=1")
 
 

@@ -24,9 +24,12 @@ class Outcome:
     passed: bool
 
 
-def check(target: str) -> Iterator[Outcome]:
-    """A case passes if it ran on `target` and agrees with the reference."""
-    for case in CASES:
+def check(target: str, count: int | None = None) -> Iterator[Outcome]:
+    """A case passes if it ran on `target` and agrees with the reference.
+
+    With `count`, only that many of the first cases run.
+    """
+    for case in CASES[:count]:
         with bl.limit_isa("reference"):
             expected = _seeded(case).double()
         results: list[Tensor] = []
