@@ -37,6 +37,8 @@ ON_THE_HOST = [
     S("nf4", matmul="dequantize", offset=True),
     S("int2", matmul="fp16", codebook=True),
     S("ufp7", matmul="int8", group_size=7),
+    S("fp6", matmul="int16"),
+    S("ufp6", matmul="dequantize"),
     S("float8_e5m2", matmul="int8_grouped"),
     S("float16", matmul="int8"),
     S("bfloat16", matmul="int16"),

@@ -17,7 +17,7 @@ from bitlathe.formats.image import Image
 from bitlathe.formats.numbers import Float
 from bitlathe.formats.panels import QUAD
 from bitlathe.formats.weights import WeightFormat
-from bitlathe.jit.types import F32, I16, I32, U8, U16, U32
+from bitlathe.jit.types import F32, I8, I16, I32, U8, U16, U32
 from bitlathe.jit.values import Value
 
 TABLE_BITS = 4  # what one byte shuffle can index
@@ -114,22 +114,57 @@ class Quad:
         return (self.format.grid.levels / np.float32(self._image.unit)).round()
 
     @cached_property
-    def _ramps(self) -> Value | None:
-        """The codebook's; or the number's own, if its levels lie on ramps too."""
+    def _own_ramps(self) -> NDArray[np.int64] | None:
+        """The starts and the steps, if the number's own levels lie on ramps."""
         number = self.format.number
         if self.ramps is not None or not TABLE_BITS < number.bits <= 8 or not self._image.exact:
-            return self.ramps
+            return None
         runs = self._integers.reshape(RAMPS, -1)
         if np.diff(runs, n=2).any() or np.isnan(runs).any():
             return None
-        starts, steps = runs[:, 0], runs[:, 1] - runs[:, 0]
-        return self.low.builder.constant([*map(int, starts), *map(int, steps)], I16)
+        return np.stack([runs[:, 0], runs[:, 1] - runs[:, 0]]).astype(np.int64)
+
+    @cached_property
+    def _ramps(self) -> Value | None:
+        """The codebook's, or else the number's own."""
+        if self._own_ramps is None:
+            return self.ramps
+        return self.low.builder.constant(self._own_ramps.flatten().tolist(), I16)
+
+    def _words_as_products(self) -> list[Value] | None:
+        """A float is its significand times a signed power of two. Where both fit a byte, one byte
+        product makes the word, in two thirds of the instructions that a general ramp takes.
+        """
+        v, fine = self.low.builder, step_bits(self.format.number.bits)
+        if self._own_ramps is None or self.low.lanes != v.lanes(U8):
+            return None
+        starts, steps = self._own_ramps
+        firsts, remainders = np.divmod(starts, steps)
+        small = abs(steps).max() < 128 and 0 <= firsts.min() <= firsts.max() <= 128 - (1 << fine)
+        if remainders.any() or not small:
+            return None
+        # Each word then has a code of the first pair in its low byte, and one of the second above.
+        codes = self.low.shuffle(
+            at + i for at in range(0, self.low.lanes, QUAD) for i in (0, 2, 1, 3)
+        )
+        ramp = (codes.view(U32) >> fine & 0x0F0F0F0F).view(U8)
+        lifts, powers = (
+            v.primitive("look_up_bytes", *self._constant_table(table.astype("u1")), ramp)
+            for table in (firsts - (np.arange(RAMPS) << fine), steps)
+        )
+        significands, zeros = (codes + lifts).view(U16), v.constant(0, I16, v.lanes(I16))
+        return [
+            v.primitive("dot2_bytes", zeros, (significands & mask).view(U8), powers.view(I8))
+            for mask in (0x00FF, 0xFF00)
+        ]
 
     @cached_property
     def _words_from_table(self) -> list[Value]:
         if self._ramps is None:
             table = self._constant_table(self._integers.astype("<i2"))
             return [words.view(I16) for words in _look_up(table, self.low)]
+        if products := self._words_as_products():
+            return products
         starts, steps = (
             [half.shuffle(range(byte, 2 * RAMPS, 2)) for byte in (0, 1)]
             for half in self._ramps.view(U8).split(2 * RAMPS)
