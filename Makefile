@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Installing skips bytecode, most of which nothing imports. So the first import must write it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-all pytest lint demo
 
 test: $(VENV)/.dev
