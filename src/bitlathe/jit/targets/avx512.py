@@ -15,7 +15,6 @@ AVX512 = AVX2.extended(
         "pin": pinned_in("v"),
     },
     vector_bits=512,
-    registers=32,
     # Taller tiles would run out of general registers for their rows' addresses.
     tiles=dict.fromkeys(("dot2_bytes", "dot4_paired", "dot2_words", "multiply_add"), Tile(8, 32)),
 )

@@ -29,6 +29,5 @@ NEON = PORTABLE.extended(
         **NATIVE_F16,
     },
     architecture="aarch64",
-    registers=32,
     tiles={"dot2_bytes": Tile(4, 16), "dot2_words": Tile(4, 16), "multiply_add": Tile(6, 16)},
 )

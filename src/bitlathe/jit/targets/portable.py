@@ -136,7 +136,6 @@ PORTABLE = Target(
     architecture=HOST_ARCHITECTURE,
     features=frozenset(),
     vector_bits=128,
-    registers=16,
     tiles={"dot2_words": Tile(2, 16), "multiply_add": Tile(2, 16)},
     primitives=PRIMITIVES,
 )

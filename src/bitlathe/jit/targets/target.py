@@ -26,7 +26,6 @@ class Target:
     # a generic processor with just these, so no higher instruction can slip in.
     features: frozenset[str]
     vector_bits: int
-    registers: int
     tiles: Mapping[str, Tile]  # one for each multiplying primitive that is fast here
     primitives: Mapping[str, Primitive]  # the portable ones, with this target's own laid over
     matrix_unit: Callable[[Builder], MatrixUnit] | None = None

@@ -11,9 +11,10 @@ from functools import partial
 from bitlathe.formats.panels import BLOCK, LINE, PANEL
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.scratch import aligned
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.types import F32
-from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matrix_tile import HEIGHTS, matrix_tile
@@ -81,16 +82,16 @@ class Matmul:
         return (self.weights.rows + (self.tile.columns - 1)) // self.tile.columns
 
     def share_few_rows(self) -> None:
-        shortest = _ceil(self.v.index(_SHORTEST_STREAM), self.weights.panel_bytes)
+        shortest = ceil_div(self.v.index(_SHORTEST_STREAM), self.weights.panel_bytes)
         with self.v.claim(self.stripes, at_least=shortest) as stripe:
             self.stream_stripe(stripe)
 
     def share_many_rows(self) -> None:
         """Threads take runs of stripes; rows are cut finer only if stripes are too few."""
         v, height = self.v, self.tile.rows
-        wanted = v.maximum(_ceil(self.rows, BAND_ROWS), _ceil(v.threads, self.stripes))
-        band = v.minimum(_ceil(self.rows, wanted * height) * height, BAND_ROWS)
-        with v.claim(_ceil(self.rows, band) * self.stripes) as piece:
+        wanted = v.maximum(ceil_div(self.rows, BAND_ROWS), ceil_div(v.threads, self.stripes))
+        band = v.minimum(ceil_div(self.rows, wanted * height) * height, BAND_ROWS)
+        with v.claim(ceil_div(self.rows, band) * self.stripes) as piece:
             first_row = piece // self.stripes * band
             rows = v.minimum(band, self.rows - first_row)
             self.stage_stripe(piece % self.stripes, first_row, rows)
@@ -165,7 +166,3 @@ class Matmul:
                 hand_over(first + row, total)
 
         return finish
-
-
-def _ceil(amount: Value, unit: Index) -> Value:
-    return (amount + (unit - 1)) // unit

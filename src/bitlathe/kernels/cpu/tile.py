@@ -10,8 +10,6 @@ from bitlathe.kernels.cpu.activations import EncodedRows
 from bitlathe.kernels.cpu.operands import Operands
 from bitlathe.kernels.cpu.sums import Sums, fastest_sums
 
-__all__ = ["Sums", "flush", "multiply_tile"]
-
 
 def multiply_tile(
     v: Builder,

@@ -12,13 +12,14 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.types import F64, TYPE_OF, U32
 from bitlathe.jit.values import Value
 from bitlathe.kernels.blas_problems import BlasCall, BlasKernel, BlasProblem, Strided
 from bitlathe.kernels.cpu.blas.batches import launches
 from bitlathe.kernels.cpu.blas.packing import Matrix
-from bitlathe.kernels.cpu.blas.piece import LINE, Memory, Piece, band_rows, ceil, slab_steps
+from bitlathe.kernels.cpu.blas.piece import LINE, Memory, Piece, band_rows, slab_steps
 from bitlathe.kernels.cpu.products import Product
 
 _PIECE_ROWS, _PIECE_COLUMNS = 1024, 512  # at most; the larger, the less is packed twice
@@ -46,19 +47,19 @@ ARGUMENTS = Arguments(
 
 def _blocking(tile: Tile, instances: int, m: int, n: int, threads: int) -> Blocking:
     """The fewest pieces that keep all threads about equally busy."""
-    down, across = ceil(m, _PIECE_ROWS), ceil(n, _PIECE_COLUMNS)
+    down, across = ceil_div(m, _PIECE_ROWS), ceil_div(n, _PIECE_COLUMNS)
     while (pieces := instances * down * across) % threads and pieces < 4 * threads:
         if m / down > n / across:
             down += 1
         else:
             across += 1
-    rows = ceil(m, down * tile.rows) * tile.rows
-    columns = ceil(n, across * tile.columns) * tile.columns
+    rows = ceil_div(m, down * tile.rows) * tile.rows
+    columns = ceil_div(n, across * tile.columns) * tile.columns
     band = min(rows, band_rows(tile)) + LINE + tile.rows  # the last square may reach past it
     stripes = band * slab_steps(tile)
     totals = stripes + columns * slab_steps(tile)
     biases = totals + rows * columns
-    return Blocking(rows, columns, stripes, totals, biases, biases + ceil(rows, LINE) * LINE)
+    return Blocking(rows, columns, stripes, totals, biases, biases + ceil_div(rows, LINE) * LINE)
 
 
 def generate(product: Product, problem: BlasProblem, v: Builder) -> None:
@@ -71,7 +72,7 @@ def generate(product: Product, problem: BlasProblem, v: Builder) -> None:
     memory = Memory(width, own, *parts)
     scalars = (v.arguments + len(ARGUMENTS.names)).view(F64)
     factors = [(scalars + i).load().to(product.sum) for i in range(2)]
-    down, across = ceil(m, height), ceil(n, width)
+    down, across = ceil_div(m, height), ceil_div(n, width)
     with v.claim(instances * down * across) as index:
 
         def matrix(name: str, rows: Value, columns: Value) -> Matrix:

@@ -9,9 +9,10 @@ batch or the strides.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import add
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Tile
 from bitlathe.jit.types import I64, U8, U32, U64
 from bitlathe.jit.values import Index, Pointer, Value
@@ -30,10 +31,6 @@ def slab_steps(tile: Tile) -> int:
 
 def band_rows(tile: Tile) -> int:
     return _BAND_ROWS // tile.rows * tile.rows
-
-
-def ceil(amount: Any, unit: int | Value) -> Any:
-    return (amount + (unit - 1)) // unit
 
 
 def _remainder(position: Value, unit: int) -> Value:
@@ -72,11 +69,11 @@ class Piece:
         v, tile, depth = self.v, self.tile, self.product.depth
         k, slab = self.a.columns, slab_steps(tile) * depth
         with v.loop(0, v.maximum(k, 1), slab) as first:  # an empty sum is still one slab
-            steps = ceil(v.minimum(k - first, slab), v.lanes() * depth) * v.lanes()
+            steps = ceil_div(v.minimum(k - first, slab), v.lanes() * depth) * v.lanes()
             self._pack_stripes(self.b.from_corner(first, 0).transposed(), steps)
             with v.loop(0, self.rows, band_rows(tile)) as top:
                 rows = v.minimum(self.rows - top, band_rows(tile))
-                height = ceil(rows, tile.rows) * tile.rows
+                height = ceil_div(rows, tile.rows) * tile.rows
                 self._pack_band(self.a.from_corner(top, first), height, steps)
                 self._multiply(top, height, steps, resume=first > 0)
                 if self.product.weight == U8:
@@ -121,7 +118,7 @@ class Piece:
                 (start + offset * width).store(lanes)
 
         Packer(self.v, self.product.weight, by_line=False, store=store).pack(
-            source, ceil(self.columns, width) * width, steps
+            source, ceil_div(self.columns, width) * width, steps
         )
 
     # Arithmetic

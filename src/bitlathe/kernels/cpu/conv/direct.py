@@ -23,7 +23,7 @@ from bitlathe.kernels.cpu.conv.packing import ABSENT, Packing, in_runs
 from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.products import FLOATS, WORDS, Product, products_of
-from bitlathe.kernels.cpu.tile import Sums
+from bitlathe.kernels.cpu.sums import Sums
 
 _WINDOW_BYTES = 192 << 10  # roughly; it stays in a second-level cache while all stripes pass
 _PIXELS = range(48, 451)

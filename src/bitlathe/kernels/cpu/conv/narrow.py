@@ -16,6 +16,7 @@ from bitlathe.formats.routes import ROUTES
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, U8, Type
 from bitlathe.jit.values import Pointer, Value
@@ -23,7 +24,7 @@ from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.conv.frame import Frame
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
 from bitlathe.kernels.cpu.conv.packing import Packing, in_runs
-from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div, spread
+from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.operands import Decoded

@@ -10,6 +10,7 @@ from typing import ClassVar
 from bitlathe.formats.panels import BLOCK
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, U8, Type
 from bitlathe.jit.values import Pointer, Value
@@ -17,7 +18,7 @@ from bitlathe.kernels.conv_geometry import Geometry, Sweep, phases
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
 from bitlathe.kernels.cpu.conv.frame import Frame, Piece, dot
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
-from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Block, Plan, Step, ceil_div, spread
+from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Block, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.selection import SomeBlocks
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix

@@ -9,6 +9,7 @@ from itertools import product
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.scratch import ALIGNMENT, aligned
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import F32, I64
 from bitlathe.kernels.conv_geometry import PADDING_MODES, Geometry, Sweep
 
@@ -32,10 +33,6 @@ COMMON = (
 # How an image's channels lie: in blocks of this many, `[N, C / block, *space, block]`, so that 1
 # is torch's usual order. None is channels-last.
 Block = int | None
-
-
-def ceil_div(amount: int, unit: int) -> int:
-    return -(-amount // unit)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I16, U8, U32, Type
 from bitlathe.jit.values import Index, Pointer, Value, Variable
@@ -23,13 +24,13 @@ from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
 from bitlathe.kernels.cpu.conv.frame import Box, Frame, dot, loops
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
-from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, ceil_div, spread
+from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import row_tiles, tile_for
 from bitlathe.kernels.cpu.operands import Decoded
 from bitlathe.kernels.cpu.products import WORDS, Arithmetic
-from bitlathe.kernels.cpu.tile import Sums
+from bitlathe.kernels.cpu.sums import Sums
 
 POINTS = 16
 _DEPTH = 128  # input channels that are staged, and summed in 32 bits, at once

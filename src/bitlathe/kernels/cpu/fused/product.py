@@ -7,8 +7,9 @@ import torch
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import F32, TYPE_OF, U8
-from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.fused.evaluate import Row, evaluate
@@ -62,7 +63,7 @@ class FusedProduct:
                     share(v, rows, ARGUMENTS.integer(v, "stripes"))
 
     def _stream(self, v: Builder, rows: Value, stripes: Value) -> None:
-        shortest = _ceil(
+        shortest = ceil_div(
             v.index(_SHORTEST_STREAM), self._matmul(v, v.index(0))[0].weights.panel_bytes
         )
         with v.when(rows > 0), v.claim(stripes, at_least=shortest) as number:
@@ -71,9 +72,9 @@ class FusedProduct:
 
     def _stage(self, v: Builder, rows: Value, stripes: Value) -> None:
         height = tile_for(v.target, self.arithmetic).rows
-        bands = v.maximum(_ceil(rows, BAND_ROWS), _ceil(v.threads, stripes))
-        band = v.minimum(_ceil(rows, bands * height) * height, BAND_ROWS)
-        with v.claim(_ceil(rows, band) * stripes) as piece:
+        bands = v.maximum(ceil_div(rows, BAND_ROWS), ceil_div(v.threads, stripes))
+        band = v.minimum(ceil_div(rows, bands * height) * height, BAND_ROWS)
+        with v.claim(ceil_div(rows, band) * stripes) as piece:
             matmul, stripe = self._matmul(v, piece % stripes)
             first_row = piece // stripes * band
             matmul.stage_stripe(stripe, first_row, v.minimum(band, rows - first_row))
@@ -120,7 +121,3 @@ class FusedProduct:
         own = v.thread * thread_scratch_bytes(v.target, arithmetic)
         scratch = ARGUMENTS.pointer(v, "scratch", U8) + own
         return Matmul(v, encoded, rows, weights, epilogue, scratch), stripe - layer["first_stripe"]
-
-
-def _ceil(amount: Value, unit: Index) -> Value:
-    return (amount + (unit - 1)) // unit
