@@ -15,6 +15,14 @@ from bitlathe.fit.scales import Scaler
 from bitlathe.formats.weights import Coded, WeightFormat
 
 
+def is_fitted_whole(format: WeightFormat, rows: int, columns: int) -> bool:
+    """Whether, even uncalibrated, a matrix's fit looks at all of its rows and at no others.
+
+    Other matrices are fitted as one: a stack may hold thousands.
+    """
+    return bool(format.extras(rows, columns)) or is_worth_guessing(format, rows)
+
+
 def fit_weight(
     weight: Tensor,
     format: WeightFormat,
@@ -34,9 +42,8 @@ def fit_weight(
         raise ValueError(
             "a static scheme needs calibration batches: pass calibration= to bitlathe.quantize"
         )
-    # Matrices that need nothing of their own are fitted as one: a stack may hold thousands.
     guesses = inputs is None and is_worth_guessing(format, rows)
-    apart = guesses or inputs is not None or format.extras(rows, columns)
+    apart = inputs is not None or is_fitted_whole(format, rows, columns)
     matrices = weight.reshape(-1, rows, columns) if apart else weight.reshape(1, -1, columns)
     seen = inputs or [Inputs(None)] * len(matrices)
     with torch.autocast(weight.device.type, enabled=False):

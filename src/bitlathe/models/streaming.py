@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe.fit.groups import rows_at_once
-from bitlathe.fit.importance import is_worth_guessing
-from bitlathe.fit.weights import fit_weight
+from bitlathe.fit.weights import fit_weight, is_fitted_whole
 from bitlathe.formats.canonical import Header, section_sizes, serialize_in_parts
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, weight_format
@@ -97,9 +96,9 @@ def _parts(value: Tensor, arrangement: Arrangement, header: Header) -> Iterator[
     """The weight in the smallest pieces whose fits do not depend on one another."""
     format, (*stack, rows, columns) = header.format, header.shape
     divisible = value.numel() > BLOCK and arrangement.axes[0] == 0
-    by_matrix = bool(format.extras(rows, columns)) or is_worth_guessing(format, rows)
+    by_matrix = is_fitted_whole(format, rows, columns)
     # A block may span the matrices of a stack, and so have more rows than any of them.
-    by_rows = not by_matrix and not is_worth_guessing(format, math.prod(stack) * rows)
+    by_rows = not by_matrix and not is_fitted_whole(format, math.prod(stack) * rows, columns)
     if divisible and by_rows:
         yield from _row_blocks(sliceable(value), arrangement)
     elif divisible and by_matrix and stack[:1] == [len(value)]:
