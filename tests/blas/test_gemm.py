@@ -14,10 +14,10 @@ import bitlathe as bl
 from bitlathe.blas import gemm
 from bitlathe.formats.names import dtype_name
 from bitlathe.jit.targets import TARGETS, Tile
-from bitlathe.kernels.blas_problems import BlasProblem, Strided
-from bitlathe.kernels.blas_types import SIGNATURES, bf16, c64, c128, f16, f32, f64, i8, i32
 from bitlathe.kernels.cpu.blas import gemm as generated
 from bitlathe.kernels.cpu.products import products_of
+from bitlathe.kernels.problems.blas import BlasProblem, Strided
+from bitlathe.kernels.problems.blas_types import SIGNATURES, bf16, c64, c128, f16, f32, f64, i8, i32
 from support.guard import guarded
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import bitlathe as bl
 from bitlathe import blas
 from bitlathe.formats.names import dtype_name
-from bitlathe.kernels.blas_types import SIGNATURES, bf16, c64, f16, f32, f64, i8
+from bitlathe.kernels.problems.blas_types import SIGNATURES, bf16, c64, f16, f32, f64, i8
 
 DOCS = (Path(__file__).parents[2] / "docs" / "blas.md").read_text()
 

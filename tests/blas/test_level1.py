@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import bitlathe as bl
 from bitlathe import blas
 from bitlathe.formats.names import dtype_name
-from bitlathe.kernels.blas_types import SIGNATURES, bf16, c64, c128, f16, f32, f64
+from bitlathe.kernels.problems.blas_types import SIGNATURES, bf16, c64, c128, f16, f32, f64
 from support.guard import guarded
 
 LENGTH = 4096 + 512 + 67  # a chunk, a run, some blocks and a tail

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from bitlathe import blas
-from bitlathe.kernels.blas_types import SIGNATURES, f64
+from bitlathe.kernels.problems.blas_types import SIGNATURES, f64
 
 NAN = math.nan
 

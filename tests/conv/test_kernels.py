@@ -8,8 +8,8 @@ from torch import nn
 
 import bitlathe as bl
 from bitlathe.jit.scratch import scratch
-from bitlathe.kernels.conv import CONV
 from bitlathe.kernels.cpu.conv import binding
+from bitlathe.kernels.tables.conv import CONV
 from support.guard import guarded
 
 PLAIN = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}

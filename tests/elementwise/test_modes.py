@@ -11,8 +11,8 @@ from bitlathe.formats.qtypes import CODE_TYPES
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu.elementwise import bodies, kernel
 from bitlathe.kernels.cpu.elementwise.functions import evaluate
-from bitlathe.kernels.elementwise_problem import ElementwiseProblem
 from bitlathe.kernels.formulas import FORMULAS, MODES, operand_count
+from bitlathe.kernels.problems.elementwise import ElementwiseProblem
 from support.elementwise import check_against_reference, qtype, random_codes
 from support.kernels import mapped
 

@@ -32,7 +32,7 @@ def device(monkeypatch):
 def older_card(device, monkeypatch):
     """Call it with a compute capability, no higher than the real card's."""
     from bitlathe.kernels.gpu import tiling
-    from bitlathe.kernels.linear import LINEAR
+    from bitlathe.kernels.tables.linear import LINEAR
 
     def become(capability):
         if cuda.capability() < capability:

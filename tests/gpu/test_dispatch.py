@@ -7,8 +7,8 @@ import torch
 import bitlathe as bl
 from bitlathe.dispatch import cuda
 from bitlathe.formats.scheme import weight_format
-from bitlathe.kernels.linear import LINEAR, settle_route
-from bitlathe.kernels.problems import MANY_ROWS, LinearProblem
+from bitlathe.kernels.problems.linear import MANY_ROWS, LinearProblem
+from bitlathe.kernels.tables.linear import LINEAR, settle_route
 
 pytestmark = pytest.mark.gpu
 

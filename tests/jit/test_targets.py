@@ -23,7 +23,7 @@ from bitlathe.jit.targets.portable import HOST_ARCHITECTURE, PORTABLE
 from bitlathe.jit.types import F32
 from bitlathe.kernels.cpu.linear import LinearSteps
 from bitlathe.kernels.cpu.products import Arithmetic, products_of
-from bitlathe.kernels.linear import settle_route
+from bitlathe.kernels.tables.linear import settle_route
 from support import THOROUGH, emulation
 
 NATIVE = [name for name, target in TARGETS.items() if host.objection(target) is None]

@@ -13,8 +13,8 @@ from bitlathe.formats.routes import ROUTES
 from bitlathe.formats.scheme import weight_format
 from bitlathe.formats.weights import Coded
 from bitlathe.kernels.cpu import linear as generated
-from bitlathe.kernels.linear import LINEAR
-from bitlathe.kernels.problems import MANY_ROWS, LinearProblem
+from bitlathe.kernels.problems.linear import MANY_ROWS, LinearProblem
+from bitlathe.kernels.tables.linear import LINEAR
 from support.guard import guarded
 
 INTEGER_ROUTES = ("int8", "int8_grouped", "int16")

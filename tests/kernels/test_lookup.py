@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bitlathe as bl
-from bitlathe.kernels.lookup import EMBEDDING
-from bitlathe.kernels.problems import LookupProblem
+from bitlathe.kernels.problems.linear import LookupProblem
+from bitlathe.kernels.tables.lookup import EMBEDDING
 from support.guard import guarded
 
 CASES = [

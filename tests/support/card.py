@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bitlathe.dispatch import ISA_LIMIT, Table, cuda
-from bitlathe.kernels import conv, linear
+from bitlathe.kernels.tables import conv, linear
 from bitlathe.ops import _arrays, _linear, _registry
 
 

@@ -13,9 +13,9 @@ import torch
 from bitlathe.dispatch import Choice
 from bitlathe.formats.canonical import Header
 from bitlathe.graph.views import COUNTER, Buffer, View
-from bitlathe.kernels.conv_geometry import Geometry
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.expressions import Expression, load
+from bitlathe.kernels.problems.geometry import Geometry
 
 
 class Record:

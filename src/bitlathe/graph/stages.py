@@ -18,7 +18,7 @@ from bitlathe.graph.steps import FAULT, Slot, Step, named
 from bitlathe.jit.launch import Program
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.fused.control import Series
-from bitlathe.kernels.fused import address_of
+from bitlathe.kernels.tables.fused import address_of
 
 _SLOT_BYTES = 8
 _FETCHED_AHEAD = 32 << 10  # bytes of weights; about what arrives while a series runs

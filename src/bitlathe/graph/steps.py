@@ -17,7 +17,6 @@ from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up
 from bitlathe.graph.views import COUNTER, View
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.targets import TARGETS
-from bitlathe.kernels import fused
 from bitlathe.kernels.cpu import lookup
 from bitlathe.kernels.cpu.conv.plan import ADDRESSES
 from bitlathe.kernels.cpu.fused import attention, loop, pooling
@@ -26,8 +25,9 @@ from bitlathe.kernels.cpu.fused.control import Bounds
 from bitlathe.kernels.cpu.fused.convolution import ConvEpilogue
 from bitlathe.kernels.cpu.matmul import FEW_ROWS, thread_scratch_bytes, tile_for
 from bitlathe.kernels.expressions import Expression, Operand, load
-from bitlathe.kernels.lookup import EMBEDDING
-from bitlathe.kernels.problems import LookupProblem
+from bitlathe.kernels.problems.linear import LookupProblem
+from bitlathe.kernels.tables import fused
+from bitlathe.kernels.tables.lookup import EMBEDDING
 
 Slot = Any  # a size, a view for its address, or None for a null address
 

@@ -1,1 +1,1 @@
-"""Private. Kernels, and one best-first table of candidates for each operator."""
+"""Private. `tables/` chooses among `gpu/`, `cpu/` and `reference/` for one of `problems/`."""

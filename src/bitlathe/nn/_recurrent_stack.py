@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from bitlathe.kernels.recurrent_cells import CELLS
+from bitlathe.kernels.cells import CELLS
 from bitlathe.nn._functions import AS_STORED, is_matrix
 from bitlathe.nn._weight import FUNCTIONS
 from bitlathe.ops._operands import autocast

@@ -11,8 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.formats.qtypes import CodeType, Grid
-from bitlathe.kernels.elementwise import ELEMENTWISE
-from bitlathe.kernels.elementwise_problem import (
+from bitlathe.kernels.problems.elementwise import (
     Array,
     Element,
     ElementwiseCall,
@@ -21,6 +20,7 @@ from bitlathe.kernels.elementwise_problem import (
     Shape,
 )
 from bitlathe.kernels.reference.elementwise import run_elementwise
+from bitlathe.kernels.tables.elementwise import ELEMENTWISE
 from bitlathe.ops._operands import is_observed
 
 _Operand = tuple[Element, Shape, Shape, torch.device, type]  # strides follow the shape

@@ -10,10 +10,10 @@ from torch.autograd import Function
 from bitlathe.dispatch import UnsupportedError, record
 from bitlathe.formats.blocked import LAYOUTS, Form, Layout
 from bitlathe.formats.names import dtype_name, look_up
-from bitlathe.kernels.conv2d import CONV2D
-from bitlathe.kernels.conv_geometry import Geometry, by
-from bitlathe.kernels.conv_problems import ACTIVATIONS, RESULTS, Conv2dProblem, Scales
+from bitlathe.kernels.problems.conv import ACTIVATIONS, RESULTS, Conv2dProblem, Scales
+from bitlathe.kernels.problems.geometry import Geometry, by
 from bitlathe.kernels.reference.conv2d import convolve
+from bitlathe.kernels.tables.conv2d import CONV2D
 from bitlathe.ops._conv_layouts import Shape, filter_form, numbers_of, plain_shape
 from bitlathe.ops._conv_settings import Settings, Sizes, per_axis
 from bitlathe.ops._operands import is_observed, is_plain, require_device

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bitlathe.kernels.conv_geometry import PADDING_MODES, Axis, Geometry, by
+from bitlathe.kernels.problems.geometry import PADDING_MODES, Axis, Geometry, by
 
 Sizes = int | Sequence[int]  # one for all spatial axes, or one for each
 LARGEST_SETTING = 2**31 - 1

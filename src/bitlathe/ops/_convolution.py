@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.formats.filters import as_filter
-from bitlathe.kernels.conv import CONV, settle_conv_route
-from bitlathe.kernels.conv_geometry import Geometry
-from bitlathe.kernels.conv_problems import ConvKernel, ConvProblem
+from bitlathe.kernels.problems.conv import ConvKernel, ConvProblem
+from bitlathe.kernels.problems.geometry import Geometry
+from bitlathe.kernels.tables.conv import CONV, settle_conv_route
 from bitlathe.ops._conv_settings import Settings, per_axis
 from bitlathe.ops._operands import (
     autocast,

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name, look_up
-from bitlathe.kernels.elementwise_problem import Array
 from bitlathe.kernels.formulas import MODES, PREDICATES, operand_count
+from bitlathe.kernels.problems.elementwise import Array
 from bitlathe.ops._arrays import apply, dense, element_of
 from bitlathe.ops._qtensor import QTensor, QType, grid_of
 

@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from bitlathe.dispatch import ISA_LIMIT, record
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.names import dtype_name
-from bitlathe.kernels.lookup import EMBEDDING
-from bitlathe.kernels.problems import LookupProblem
+from bitlathe.kernels.problems.linear import LookupProblem
+from bitlathe.kernels.tables.lookup import EMBEDDING
 from bitlathe.ops._operands import (
     dense,
     is_observed,

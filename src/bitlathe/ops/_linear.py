@@ -14,8 +14,8 @@ from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import ISA_LIMIT, RECORDING, Choice, record
-from bitlathe.kernels.linear import LINEAR, settle_route
-from bitlathe.kernels.problems import MANY_ROWS, LinearCall, LinearProblem
+from bitlathe.kernels.problems.linear import MANY_ROWS, LinearCall, LinearProblem
+from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._operands import (
     autocast,
     dense,

@@ -15,8 +15,8 @@ from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES, Coded
-from bitlathe.kernels.lookup import DEQUANTIZE
-from bitlathe.kernels.problems import LookupProblem
+from bitlathe.kernels.problems.linear import LookupProblem
+from bitlathe.kernels.tables.lookup import DEQUANTIZE
 
 
 class QWeight:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from bitlathe.dispatch import record
-from bitlathe.kernels.recurrent_cells import CELLS
+from bitlathe.kernels.cells import CELLS
 from bitlathe.kernels.reference.recurrent import float_product, unroll
 from bitlathe.ops._operands import is_observed, is_plain, is_transformed, readable
 from bitlathe.ops._qweight import QWeight

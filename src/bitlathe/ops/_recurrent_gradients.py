@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.dispatch import record
-from bitlathe.kernels.recurrent_problem import Outcome
+from bitlathe.kernels.problems.recurrent import Outcome
 from bitlathe.kernels.reference.recurrent import float_product, unroll
 from bitlathe.ops._recurrent_layer import Operands, layer_of, prepare
 

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bitlathe.dispatch import ISA_LIMIT, Choice
-from bitlathe.kernels.recurrent import RECURRENT, settle
-from bitlathe.kernels.recurrent_cells import Cell
-from bitlathe.kernels.recurrent_problem import (
+from bitlathe.kernels.cells import Cell
+from bitlathe.kernels.problems.recurrent import (
     MIDDLE_CODE,
     Layer,
     Matrix,
@@ -22,6 +21,7 @@ from bitlathe.kernels.recurrent_problem import (
     Schedule,
     unsigned_grid,
 )
+from bitlathe.kernels.tables.recurrent import RECURRENT, settle
 from bitlathe.ops._operands import require_device
 from bitlathe.ops._qweight import QWeight
 

@@ -28,11 +28,11 @@ from bitlathe.graph.nodes import (
 )
 from bitlathe.graph.sizes import product
 from bitlathe.graph.views import View
-from bitlathe.kernels.conv import settle_conv_route
-from bitlathe.kernels.conv_problems import ConvProblem
 from bitlathe.kernels.cpu.conv.winograd import Winograd
 from bitlathe.kernels.expressions import Totals, apply, load
-from bitlathe.kernels.fused import CONV
+from bitlathe.kernels.problems.conv import ConvProblem
+from bitlathe.kernels.tables.conv import settle_conv_route
+from bitlathe.kernels.tables.fused import CONV
 from bitlathe.ops._conv_settings import Settings
 from bitlathe.ops._convolution import _settings
 

@@ -21,8 +21,8 @@ from bitlathe.graph.sizes import product, rounded_up
 from bitlathe.graph.views import View
 from bitlathe.kernels.cpu.activations import row_stride
 from bitlathe.kernels.expressions import Totals, load
-from bitlathe.kernels.fused import PRODUCT, ProductProblem
-from bitlathe.kernels.linear import settle_route
+from bitlathe.kernels.tables.fused import PRODUCT, ProductProblem
+from bitlathe.kernels.tables.linear import settle_route
 from bitlathe.ops._registry import header_of
 
 

@@ -19,7 +19,7 @@ from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_block
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import Matmul, thread_scratch_bytes, tile_for
 from bitlathe.kernels.cpu.products import Arithmetic, Product
-from bitlathe.kernels.problems import LinearCall, LinearKernel, LinearProblem
+from bitlathe.kernels.problems.linear import LinearCall, LinearKernel, LinearProblem
 
 # `scratch` is each thread's own part, then the encoded rows. `bias` may be null.
 ARGUMENTS = Arguments("x", "weight", "bias", "out", "scratch", "rows", "outputs", "columns")

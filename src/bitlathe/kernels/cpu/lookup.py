@@ -16,7 +16,7 @@ from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip, uniform_columns
 from bitlathe.kernels.cpu.refinements import low_rank_block, rotate, rotated_span
-from bitlathe.kernels.problems import LookupKernel, LookupProblem
+from bitlathe.kernels.problems.linear import LookupKernel, LookupProblem
 
 # Row numbers count through the whole stack. A null `picks` means all rows in order.
 ARGUMENTS = Arguments("weight", "picks", "out", "count", "rows", "columns", "matrix_bytes")

@@ -15,11 +15,11 @@ from torch.nn.functional import pad
 
 from bitlathe.formats.filters import as_filter
 from bitlathe.formats.panels import Panels
-from bitlathe.kernels.conv_geometry import Geometry
-from bitlathe.kernels.conv_problems import ConvKernel, ConvProblem
 from bitlathe.kernels.gpu import linear, slabs
 from bitlathe.kernels.gpu.lookup import run_lookup
 from bitlathe.kernels.gpu.products import Product
+from bitlathe.kernels.problems.conv import ConvKernel, ConvProblem
+from bitlathe.kernels.problems.geometry import Geometry
 
 _GATHERED_AT_ONCE = 1 << 26  # elements of patches
 _ROWS, _COLUMNS = 32, 64

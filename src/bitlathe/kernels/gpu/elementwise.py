@@ -15,7 +15,8 @@ import triton
 import triton.language as tl
 
 from bitlathe.formats.qtypes import CodeType
-from bitlathe.kernels.elementwise_problem import (
+from bitlathe.kernels.gpu.expressions import function_of
+from bitlathe.kernels.problems.elementwise import (
     Array,
     Element,
     ElementwiseCall,
@@ -24,7 +25,6 @@ from bitlathe.kernels.elementwise_problem import (
     Layout,
     Shape,
 )
-from bitlathe.kernels.gpu.expressions import function_of
 
 _SPAN = 2048  # outputs for each program
 

@@ -20,7 +20,7 @@ from bitlathe.kernels.gpu.lookup import decode_rows
 from bitlathe.kernels.gpu.one_row import one_row
 from bitlathe.kernels.gpu.products import Product, unscaled_objection
 from bitlathe.kernels.gpu.slabs import Multiply, Work
-from bitlathe.kernels.problems import LinearKernel, LinearProblem
+from bitlathe.kernels.problems.linear import LinearKernel, LinearProblem
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from bitlathe.formats.panels import Panels
 from bitlathe.kernels.gpu.activations import rotate
 from bitlathe.kernels.gpu.coding import Coding, coding_of
 from bitlathe.kernels.gpu.decode import BLOCK, Matrix, decode_tile, matrix_of
-from bitlathe.kernels.problems import LookupKernel, LookupProblem
+from bitlathe.kernels.problems.linear import LookupKernel, LookupProblem
 
 _ROWS, _BLOCKS = 32, 4
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from bitlathe.kernels.blas_problems import ROTM_IDENTITY, BlasCall, BlasKernel, BlasProblem, Strided
-from bitlathe.kernels.blas_types import working_type
+from bitlathe.kernels.problems.blas import ROTM_IDENTITY, BlasCall, BlasKernel, BlasProblem, Strided
+from bitlathe.kernels.problems.blas_types import working_type
 
 
 def build(problem: BlasProblem) -> BlasKernel:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, where
 
-from bitlathe.kernels.blas_problems import ROTM_IDENTITY
+from bitlathe.kernels.problems.blas import ROTM_IDENTITY
 
 _GAMMA = 4096.0  # rotmg keeps its weights between 1 / _GAMMA**2 and _GAMMA**2
 

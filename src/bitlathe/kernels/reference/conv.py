@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from bitlathe.formats.filters import as_filter
 from bitlathe.formats.weights import Coded
-from bitlathe.kernels.conv_geometry import Geometry
-from bitlathe.kernels.conv_problems import ConvKernel, ConvProblem
+from bitlathe.kernels.problems.conv import ConvKernel, ConvProblem
+from bitlathe.kernels.problems.geometry import Geometry
 from bitlathe.kernels.reference.linear import multiply
 
 _GATHERED_AT_ONCE = 1 << 20  # elements of patches

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bitlathe.formats.qtypes import QINT8, Grid
-from bitlathe.kernels.conv_problems import Conv2dKernel, Conv2dProblem, Scales
+from bitlathe.kernels.problems.conv import Conv2dKernel, Conv2dProblem, Scales
 from bitlathe.kernels.reference.elementwise import encode
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, where
 
 from bitlathe.formats.qtypes import Grid
-from bitlathe.kernels.elementwise_problem import Array
+from bitlathe.kernels.problems.elementwise import Array
 
 Function = Callable[..., Tensor]
 

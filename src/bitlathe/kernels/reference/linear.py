@@ -9,7 +9,7 @@ from torch.nn.functional import linear, pad
 from bitlathe.formats.panels import PANEL, Panels
 from bitlathe.formats.routes import SMALLEST_PEAK, Route
 from bitlathe.formats.weights import Coded
-from bitlathe.kernels.problems import LinearCall, LinearKernel, LinearProblem
+from bitlathe.kernels.problems.linear import LinearCall, LinearKernel, LinearProblem
 
 _DECODED_AT_ONCE = 1 << 22  # weights; a large layer never has a whole float copy
 

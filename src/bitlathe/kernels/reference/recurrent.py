@@ -8,8 +8,8 @@ from torch import Tensor, sigmoid, tanh
 from torch.nn.functional import linear, pad
 
 from bitlathe.formats.routes import ROUTES, SMALLEST_PEAK
-from bitlathe.kernels.recurrent_cells import Cell
-from bitlathe.kernels.recurrent_problem import (
+from bitlathe.kernels.cells import Cell
+from bitlathe.kernels.problems.recurrent import (
     TOP_CODE,
     Layer,
     Matrix,

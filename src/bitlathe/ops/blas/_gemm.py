@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from bitlathe.formats.names import dtype_name
-from bitlathe.kernels.blas_problems import Strided
-from bitlathe.kernels.blas_types import Given, resolve
+from bitlathe.kernels.problems.blas import Strided
+from bitlathe.kernels.problems.blas_types import Given, resolve
 from bitlathe.ops.blas._operands import (
     Arrays,
     DType,

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name
-from bitlathe.kernels.blas_problems import Strided
-from bitlathe.kernels.blas_types import HALVES, Given
+from bitlathe.kernels.problems.blas import Strided
+from bitlathe.kernels.problems.blas_types import HALVES, Given
 from bitlathe.ops._operands import is_observed, require_memory
 
 Array: TypeAlias = Tensor | NDArray[Any]

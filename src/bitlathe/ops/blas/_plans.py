@@ -14,9 +14,9 @@ from torch import Tensor
 
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.jit.launch import team_size
-from bitlathe.kernels.blas import TABLES
-from bitlathe.kernels.blas_problems import BlasCall, BlasKernel, BlasProblem, Strided
-from bitlathe.kernels.blas_types import Row
+from bitlathe.kernels.problems.blas import BlasCall, BlasKernel, BlasProblem, Strided
+from bitlathe.kernels.problems.blas_types import Row
+from bitlathe.kernels.tables.blas import TABLES
 from bitlathe.ops._operands import is_observed
 from bitlathe.ops.blas._operands import from_numpy
 from bitlathe.ops.blas._overlap import extent

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from bitlathe.kernels.blas_problems import Strided
-from bitlathe.kernels.blas_types import SIGNATURES, resolve
+from bitlathe.kernels.problems.blas import Strided
+from bitlathe.kernels.problems.blas_types import SIGNATURES, resolve
 from bitlathe.ops.blas._operands import (
     Arrays,
     DType,

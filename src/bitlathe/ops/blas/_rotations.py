@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bitlathe.dispatch import record
-from bitlathe.kernels.blas import ROTATION_BUILDERS
-from bitlathe.kernels.blas_problems import BlasProblem
-from bitlathe.kernels.blas_types import Given, c128, f64, resolve
+from bitlathe.kernels.problems.blas import BlasProblem
+from bitlathe.kernels.problems.blas_types import Given, c128, f64, resolve
+from bitlathe.kernels.tables.blas import ROTATION_BUILDERS
 from bitlathe.ops.blas._operands import Arrays, Scalar, instances, is_list, like, operand, scalar
 
 

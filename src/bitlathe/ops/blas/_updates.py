@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from bitlathe.kernels.blas_problems import ROTM_IDENTITY, Strided
-from bitlathe.kernels.blas_types import SIGNATURES, Row, resolve
+from bitlathe.kernels.problems.blas import ROTM_IDENTITY, Strided
+from bitlathe.kernels.problems.blas_types import SIGNATURES, Row, resolve
 from bitlathe.ops.blas._operands import (
     Arrays,
     DType,

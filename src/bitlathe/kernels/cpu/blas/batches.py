@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from bitlathe.kernels.blas_problems import Strided
+from bitlathe.kernels.problems.blas import Strided
 
 
 def launches(operands: Sequence[Strided], rank: int) -> Iterator[tuple[int, list[list[int]]]]:

@@ -16,11 +16,11 @@ from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.types import F64, TYPE_OF, U32
 from bitlathe.jit.values import Value
-from bitlathe.kernels.blas_problems import BlasCall, BlasKernel, BlasProblem, Strided
 from bitlathe.kernels.cpu.blas.batches import launches
 from bitlathe.kernels.cpu.blas.packing import Matrix
 from bitlathe.kernels.cpu.blas.piece import LINE, Memory, Piece, band_rows, slab_steps
 from bitlathe.kernels.cpu.products import Product
+from bitlathe.kernels.problems.blas import BlasCall, BlasKernel, BlasProblem, Strided
 
 _PIECE_ROWS, _PIECE_COLUMNS = 1024, 512  # at most; the larger, the less is packed twice
 _WORTH_SHARING = 1 << 18  # multiplications

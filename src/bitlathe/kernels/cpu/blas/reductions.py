@@ -20,8 +20,6 @@ from bitlathe.jit.launch import Program
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, F64, I64
 from bitlathe.jit.values import Value
-from bitlathe.kernels.blas_problems import BlasCall, BlasKernel, BlasProblem, Strided
-from bitlathe.kernels.blas_types import working_type
 from bitlathe.kernels.cpu.blas.vectors import (
     ARGUMENTS,
     CHUNK,
@@ -35,6 +33,8 @@ from bitlathe.kernels.cpu.blas.vectors import (
     part_type,
     product,
 )
+from bitlathe.kernels.problems.blas import BlasCall, BlasKernel, BlasProblem, Strided
+from bitlathe.kernels.problems.blas_types import working_type
 
 _PARTIAL = 2  # F64 for each chunk
 

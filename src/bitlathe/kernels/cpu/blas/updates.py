@@ -8,8 +8,6 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program
 from bitlathe.jit.targets import Target
-from bitlathe.kernels.blas_problems import ROTM_IDENTITY, BlasKernel, BlasProblem
-from bitlathe.kernels.blas_types import f64, working_type
 from bitlathe.kernels.cpu.blas.vectors import (
     Number,
     Vector,
@@ -20,6 +18,8 @@ from bitlathe.kernels.cpu.blas.vectors import (
     product,
     scalar,
 )
+from bitlathe.kernels.problems.blas import ROTM_IDENTITY, BlasKernel, BlasProblem
+from bitlathe.kernels.problems.blas_types import f64, working_type
 
 
 @dataclass(frozen=True)

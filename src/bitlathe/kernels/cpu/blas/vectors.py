@@ -19,8 +19,8 @@ from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.types import F64, TYPE_OF, Type
 from bitlathe.jit.values import Index, Pointer, Value
-from bitlathe.kernels.blas_problems import BlasCall, Strided
 from bitlathe.kernels.cpu.blas.batches import launches
+from bitlathe.kernels.problems.blas import BlasCall, Strided
 
 CHUNK = 4096  # elements
 _RUN = 512  # elements that go through the stack at a time

@@ -15,8 +15,8 @@ from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
-from bitlathe.kernels.conv_geometry import Geometry
 from bitlathe.kernels.cpu.conv.plan import ADDRESSES, Step
+from bitlathe.kernels.problems.geometry import Geometry
 
 _WORTH_SHARING = 1 << 17  # multiplications; fewer take less time than waking a thread
 

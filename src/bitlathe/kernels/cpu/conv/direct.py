@@ -16,7 +16,6 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.types import F32, I32, U32, Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.conv.frame import Box, Frame
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe
 from bitlathe.kernels.cpu.conv.packing import ABSENT, Packing, in_runs
@@ -24,6 +23,7 @@ from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.products import FLOATS, WORDS, Product, products_of
 from bitlathe.kernels.cpu.sums import Sums
+from bitlathe.kernels.problems.geometry import Geometry, phases
 
 _WINDOW_BYTES = 192 << 10  # roughly; it stays in a second-level cache while all stripes pass
 _PIXELS = range(48, 451)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from bitlathe.formats.qtypes import QINT8
 from bitlathe.jit.types import F32, I8, I16, I32, Type
 from bitlathe.jit.values import Value
-from bitlathe.kernels.conv_problems import Scales
 from bitlathe.kernels.cpu.conv.output import Stripe
 from bitlathe.kernels.cpu.elementwise.codes import round_to_codes
 from bitlathe.kernels.cpu.elementwise.functions import evaluate
 from bitlathe.kernels.formulas import FORMULAS
+from bitlathe.kernels.problems.conv import Scales
 
 
 def as_operand(scales: Scales) -> int:

@@ -20,7 +20,6 @@ from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, U8, Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.conv.frame import Frame
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
 from bitlathe.kernels.cpu.conv.packing import Packing, in_runs
@@ -29,6 +28,7 @@ from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.operands import Decoded
 from bitlathe.kernels.cpu.products import FLOATS, Arithmetic
+from bitlathe.kernels.problems.geometry import Geometry, phases
 
 _PIXELS = 256  # in a box, at stride 1
 _SLAB_PANELS = 10

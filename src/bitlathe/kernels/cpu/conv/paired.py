@@ -14,12 +14,12 @@ from typing import ClassVar
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.conv_geometry import Geometry
 from bitlathe.kernels.cpu.conv.direct import Direct, Term
 from bitlathe.kernels.cpu.conv.frame import Box, dot, loops
 from bitlathe.kernels.cpu.conv.output import Put
 from bitlathe.kernels.cpu.conv.plan import CHUNK, Plan
 from bitlathe.kernels.cpu.conv.window import Window
+from bitlathe.kernels.problems.geometry import Geometry
 
 
 def pays_in_pairs(geometry: Geometry) -> bool:

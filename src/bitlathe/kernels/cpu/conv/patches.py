@@ -14,7 +14,6 @@ from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, U8, Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.conv_geometry import Geometry, Sweep, phases
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
 from bitlathe.kernels.cpu.conv.frame import Frame, Piece, dot
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
@@ -24,6 +23,7 @@ from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, thread_scratch_bytes, tile_for
 from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.problems.geometry import Geometry, Sweep, phases
 
 _BOX_BYTES = 256 << 10  # of encoded patches, which stay in a second-level cache
 _FEWEST_ROWS = 100  # with fewer, decoding the weights for each box costs more than misses do

@@ -11,7 +11,7 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.scratch import ALIGNMENT, aligned
 from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import F32, I64
-from bitlathe.kernels.conv_geometry import PADDING_MODES, Geometry, Sweep
+from bitlathe.kernels.problems.geometry import PADDING_MODES, Geometry, Sweep
 
 AXES = 4  # the batch, then three of space
 CHUNK = 8  # channels, and pixels, that are moved or transposed at once

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.conv_geometry import PADDING_MODES
 from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, loops, transposed
 from bitlathe.kernels.cpu.conv.plan import AXES, CHUNK
+from bitlathe.kernels.problems.geometry import PADDING_MODES
 
 _ZERO = -(1 << 60)  # in place of an offset; any sum of offsets that has it stays negative
 _WORTH_TRANSPOSING = 3  # pixels in a row

@@ -20,7 +20,6 @@ from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I16, U8, U32, Type
 from bitlathe.jit.values import Index, Pointer, Value, Variable
-from bitlathe.kernels.conv_geometry import Geometry, phases
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
 from bitlathe.kernels.cpu.conv.frame import Box, Frame, dot, loops
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
@@ -31,6 +30,7 @@ from bitlathe.kernels.cpu.matmul import row_tiles, tile_for
 from bitlathe.kernels.cpu.operands import Decoded
 from bitlathe.kernels.cpu.products import WORDS, Arithmetic
 from bitlathe.kernels.cpu.sums import Sums
+from bitlathe.kernels.problems.geometry import Geometry, phases
 
 POINTS = 16
 _DEPTH = 128  # input channels that are staged, and summed in 32 bits, at once

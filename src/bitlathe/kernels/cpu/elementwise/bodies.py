@@ -12,7 +12,7 @@ from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.elementwise import codes
 from bitlathe.kernels.cpu.elementwise.functions import evaluate
 from bitlathe.kernels.cpu.elementwise.storage import lane_type
-from bitlathe.kernels.elementwise_problem import ElementwiseProblem
+from bitlathe.kernels.problems.elementwise import ElementwiseProblem
 
 INPUTS = ("x", "y", "z")
 # `settings` points to what this call tells its body, such as scales or a table's address.

@@ -18,7 +18,7 @@ from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.elementwise import bodies, driver
 from bitlathe.kernels.cpu.elementwise.storage import is_packed, lane_type
 from bitlathe.kernels.cpu.elementwise.walk import nibble_strides, pack_walk
-from bitlathe.kernels.elementwise_problem import (
+from bitlathe.kernels.problems.elementwise import (
     Array,
     ElementwiseCall,
     ElementwiseProblem,

@@ -7,7 +7,7 @@ import torch
 from bitlathe.formats.qtypes import CodeType
 from bitlathe.jit.types import TYPE_OF, U8, U16, Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.elementwise_problem import Element
+from bitlathe.kernels.problems.elementwise import Element
 
 
 def lane_type(element: Element) -> Type:

@@ -19,7 +19,7 @@ from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.elementwise import kernel
 from bitlathe.kernels.cpu.elementwise.bodies import CHUNK, INPUTS, block_lanes, each_block
 from bitlathe.kernels.cpu.elementwise.storage import lane_type
-from bitlathe.kernels.elementwise_problem import (
+from bitlathe.kernels.problems.elementwise import (
     Array,
     ElementwiseCall,
     ElementwiseProblem,

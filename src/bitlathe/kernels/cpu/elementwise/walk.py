@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass
 
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.elementwise_problem import Shape
+from bitlathe.kernels.problems.elementwise import Shape
 
 
 def pack_walk(shape: Shape, strides: Shape, out_shape: Shape) -> bytes:

@@ -10,6 +10,7 @@ from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
+from bitlathe.kernels.cells import BY_GATE, CARRIED, NARROW
 from bitlathe.kernels.cpu.matmul import BAND_ROWS
 from bitlathe.kernels.cpu.products import Arithmetic, products_of
 from bitlathe.kernels.cpu.recurrent import loop
@@ -17,8 +18,7 @@ from bitlathe.kernels.cpu.recurrent.dense import Dense
 from bitlathe.kernels.cpu.recurrent.multiplier import Multiplier
 from bitlathe.kernels.cpu.recurrent.packed import PAIRED_BYTES, Packed
 from bitlathe.kernels.cpu.recurrent.plan import Pass, Sizes
-from bitlathe.kernels.recurrent_cells import BY_GATE, CARRIED, NARROW
-from bitlathe.kernels.recurrent_problem import (
+from bitlathe.kernels.problems.recurrent import (
     Gradients,
     Layer,
     Matrix,

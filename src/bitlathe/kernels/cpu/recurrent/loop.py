@@ -12,12 +12,12 @@ from itertools import product
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import F32, I64, U8
 from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.kernels.cells import BY_GATE, CARRIED, NARROW, Phase, Times
 from bitlathe.kernels.cpu.elementwise.functions import vector_functions
 from bitlathe.kernels.cpu.matmul import BAND_ROWS
 from bitlathe.kernels.cpu.recurrent.multiplier import send
 from bitlathe.kernels.cpu.recurrent.packed import Packed, on_grid
 from bitlathe.kernels.cpu.recurrent.plan import Pass, Sizes
-from bitlathe.kernels.recurrent_cells import BY_GATE, CARRIED, NARROW, Phase, Times
 
 _LINE = 16  # floats
 _REGISTERS = 4  # of units at a time: fewer would wait on the activations' long chains

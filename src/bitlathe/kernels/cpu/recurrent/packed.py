@@ -22,7 +22,7 @@ from bitlathe.kernels.cpu.matmul import FEW_ROWS, Matmul, thread_scratch_bytes, 
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.products.bytes import UnsignedBytes
 from bitlathe.kernels.cpu.recurrent.multiplier import Multiplier, Request, Size
-from bitlathe.kernels.recurrent_problem import MIDDLE_CODE, TOP_CODE
+from bitlathe.kernels.problems.recurrent import MIDDLE_CODE, TOP_CODE
 
 
 class PairedBytes(UnsignedBytes):

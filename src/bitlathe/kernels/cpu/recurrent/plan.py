@@ -9,8 +9,8 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.scratch import ALIGNMENT
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32
+from bitlathe.kernels.cells import Cell, Phase, Times
 from bitlathe.kernels.cpu.recurrent.multiplier import Multiplier, Size
-from bitlathe.kernels.recurrent_cells import Cell, Phase, Times
 
 
 class Sizes(NamedTuple):

@@ -11,17 +11,17 @@ from torch import Tensor
 from bitlathe.dispatch import Candidate, OneOf, Requirement, Table
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import I8, TYPE_OF, Type
-from bitlathe.kernels.conv import NarrowGroups
-from bitlathe.kernels.conv_geometry import by
-from bitlathe.kernels.conv_problems import ACTIVATIONS, RESULTS, Conv2dKernel, Conv2dProblem, Scales
 from bitlathe.kernels.cpu.conv.binding import Launch
 from bitlathe.kernels.cpu.conv.direct import Direct, product_for
 from bitlathe.kernels.cpu.conv.fused import Fused, as_operand
 from bitlathe.kernels.cpu.conv.narrow import Narrow
 from bitlathe.kernels.cpu.conv.paired import Paired, pays_in_pairs
 from bitlathe.kernels.cpu.products import WORDS
+from bitlathe.kernels.problems.conv import ACTIVATIONS, RESULTS, Conv2dKernel, Conv2dProblem, Scales
+from bitlathe.kernels.problems.geometry import by
 from bitlathe.kernels.reference import conv2d as reference
 from bitlathe.kernels.requirements import ON_CPU
+from bitlathe.kernels.tables.conv import NarrowGroups
 
 Needs = list[Requirement[Conv2dProblem]]
 

@@ -10,13 +10,12 @@ from bitlathe.dispatch import Candidate, Table
 from bitlathe.formats.names import dtype_name
 from bitlathe.jit.targets import TARGETS
 from bitlathe.jit.types import F32, I32, TYPE_OF
-from bitlathe.kernels import blas_torch
-from bitlathe.kernels.blas_problems import BlasKernel, BlasProblem
-from bitlathe.kernels.blas_types import HALVES, working_type
 from bitlathe.kernels.cpu.blas import gemm, reductions, updates
 from bitlathe.kernels.cpu.products import Product, products_of
+from bitlathe.kernels.problems.blas import BlasKernel, BlasProblem
+from bitlathe.kernels.problems.blas_types import HALVES, working_type
 from bitlathe.kernels.reference import blas as reference
-from bitlathe.kernels.reference import blas_rotations
+from bitlathe.kernels.reference import blas_rotations, blas_torch
 from bitlathe.kernels.requirements import ON_CPU
 
 RotationBuilder = Callable[..., tuple[Tensor, ...]]

@@ -15,7 +15,7 @@ from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
-from bitlathe.kernels.conv_geometry import Geometry
+from bitlathe.kernels.problems.geometry import Geometry
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitlathe.kernels.blas_types import SIGNATURES, Row
+from bitlathe.kernels.problems.blas_types import SIGNATURES, Row
 
 ROTM_IDENTITY = -2  # the flag of a modified rotation that changes nothing
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bitlathe.kernels.blas_problems import BlasKernel, BlasProblem
+from bitlathe.kernels.problems.blas import BlasKernel, BlasProblem
 
 
 def _gemm(a: Tensor, b: Tensor, c: Tensor, alpha: complex, beta: complex) -> None:

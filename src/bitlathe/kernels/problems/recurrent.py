@@ -12,7 +12,7 @@ from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.routes import SMALLEST_PEAK, Route
 from bitlathe.formats.weights import WeightFormat
-from bitlathe.kernels.recurrent_cells import Cell
+from bitlathe.kernels.cells import Cell
 
 TOP_CODE, MIDDLE_CODE = 255, 128  # of u8 inputs
 

@@ -13,8 +13,6 @@ from bitlathe.formats.routes import ROUTES, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import F32, TYPE_OF
-from bitlathe.kernels.conv_geometry import Geometry, by
-from bitlathe.kernels.conv_problems import Conv2dProblem, ConvKernel, ConvProblem
 from bitlathe.kernels.cpu.conv.binding import Generator, Launch
 from bitlathe.kernels.cpu.conv.narrow import Narrow, is_narrow
 from bitlathe.kernels.cpu.conv.patches import Patches
@@ -22,11 +20,13 @@ from bitlathe.kernels.cpu.conv.plan import Block
 from bitlathe.kernels.cpu.conv.winograd import Winograd
 from bitlathe.kernels.cpu.products import WORDS, Arithmetic, Product, products_of
 from bitlathe.kernels.gpu import candidates as gpu
-from bitlathe.kernels.linear import settle_route
-from bitlathe.kernels.lookup import DEQUANTIZE
-from bitlathe.kernels.problems import LookupProblem
+from bitlathe.kernels.problems.conv import Conv2dProblem, ConvKernel, ConvProblem
+from bitlathe.kernels.problems.geometry import Geometry, by
+from bitlathe.kernels.problems.linear import LookupProblem
 from bitlathe.kernels.reference import conv as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
+from bitlathe.kernels.tables.linear import settle_route
+from bitlathe.kernels.tables.lookup import DEQUANTIZE
 
 
 @dataclass(frozen=True)

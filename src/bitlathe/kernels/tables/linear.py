@@ -13,7 +13,7 @@ from bitlathe.kernels.cpu import linear as generated
 from bitlathe.kernels.cpu.matmul import FEW_ROWS
 from bitlathe.kernels.cpu.products import products_of
 from bitlathe.kernels.gpu import candidates as gpu
-from bitlathe.kernels.problems import LinearKernel, LinearProblem
+from bitlathe.kernels.problems.linear import LinearKernel, LinearProblem
 from bitlathe.kernels.reference import linear as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
 

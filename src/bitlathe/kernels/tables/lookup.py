@@ -7,7 +7,7 @@ from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu import lookup as generated
 from bitlathe.kernels.gpu import candidates as gpu
-from bitlathe.kernels.problems import LookupKernel, LookupProblem
+from bitlathe.kernels.problems.linear import LookupKernel, LookupProblem
 from bitlathe.kernels.reference.lookup import run_lookup
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU
 

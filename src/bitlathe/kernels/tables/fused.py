@@ -10,11 +10,11 @@ from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.targets import TARGETS, Target
-from bitlathe.kernels import conv
-from bitlathe.kernels.conv_problems import ConvProblem
 from bitlathe.kernels.cpu.conv.binding import Generator
 from bitlathe.kernels.cpu.products import Arithmetic, Product, products_of
+from bitlathe.kernels.problems.conv import ConvProblem
 from bitlathe.kernels.requirements import ExactWith
+from bitlathe.kernels.tables import conv
 
 
 class Kernel(Protocol):

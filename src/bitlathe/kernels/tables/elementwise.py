@@ -9,12 +9,12 @@ from bitlathe.formats.qtypes import CodeType
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.targets.portable import PRIMITIVES
 from bitlathe.kernels.cpu.elementwise import kernel, tabulated
-from bitlathe.kernels.elementwise_problem import (
+from bitlathe.kernels.gpu import candidates as gpu
+from bitlathe.kernels.problems.elementwise import (
     ElementwiseCall,
     ElementwiseKernel,
     ElementwiseProblem,
 )
-from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.reference.elementwise import run_elementwise
 from bitlathe.kernels.requirements import ON_CPU
 

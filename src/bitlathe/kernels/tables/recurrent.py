@@ -9,10 +9,10 @@ from bitlathe.jit import host
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu.recurrent import launch
 from bitlathe.kernels.cpu.recurrent.packed import PAIRED_BYTES
-from bitlathe.kernels.linear import settle_route
-from bitlathe.kernels.recurrent_problem import Quantized, RecurrentKernel, RecurrentProblem
+from bitlathe.kernels.problems.recurrent import Quantized, RecurrentKernel, RecurrentProblem
 from bitlathe.kernels.reference import recurrent as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU
+from bitlathe.kernels.tables.linear import settle_route
 
 _GENERATED: list[Candidate[RecurrentProblem, RecurrentKernel]] = [
     Candidate(f"recurrent.{name}", partial(launch.build, target), [ON_CPU, F32_OR_HALF], target)

@@ -1,0 +1,1 @@
+"""What each operator's kernels are asked, and how they are called."""

@@ -1,0 +1,1 @@
+"""One best-first table of candidates for each operator."""
