@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.shuffles import transposed
 from bitlathe.jit.targets import TARGETS
 from bitlathe.jit.types import BF16, F32, I32, TYPE_OF
 from support.guard import guarded
@@ -55,6 +56,20 @@ def test_operators_follow_the_types_sign(dtype):
     x = torch.arange(256).to(dtype)
     found = mapped("portable", lambda v, x: v.maximum(x >> 1, 3).to(I32), torch.int32, x)
     assert torch.equal(found, (x >> 1).clamp(min=3).int())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side", "lanes"),
+    [(torch.int32, 4, 8), (torch.int32, 16, 16), (torch.int16, 8, 8), (torch.int8, 8, 32)],
+)
+def test_each_square_of_some_rows_is_transposed(dtype, side, lanes):
+    x = torch.randperm(side * lanes).to(dtype)
+
+    def formula(v, rows):
+        return v.join(transposed(rows.split(lanes)))
+
+    found = mapped("portable", formula, dtype, x, lanes=len(x))
+    assert torch.equal(found, x.view(side, -1, side).transpose(0, 2).flatten())
 
 
 def test_mistakes_are_caught_while_generating():

@@ -9,7 +9,7 @@ from bitlathe.jit.targets import TARGETS
 from bitlathe.jit.types import TYPE_OF
 
 
-def mapped(isa, formula, out_dtype, *inputs):
+def mapped(isa, formula, out_dtype, *inputs, lanes=None):
     """`formula(v, *vectors)` over flat tensors of one length, a register at a time."""
     tensors = [*inputs, torch.zeros(len(inputs[0]), dtype=out_dtype)]
     arguments = Arguments("count", *map(str, range(len(tensors))))
@@ -19,8 +19,9 @@ def mapped(isa, formula, out_dtype, *inputs):
         *sources, out = (
             arguments.pointer(v, str(i), TYPE_OF[tensor.dtype]) for i, tensor in enumerate(tensors)
         )
-        with v.loop(0, count, v.lanes()) as i:
-            vectors = [(source + i).load(v.lanes(), count=count - i) for source in sources]
+        width = lanes or v.lanes()
+        with v.loop(0, count, width) as i:
+            vectors = [(source + i).load(width, count=count - i) for source in sources]
             (out + i).store(formula(v, *vectors), count=count - i)
 
     program = Program.of(Module.generate(TARGETS[isa], {"mapped": generate}).load()["mapped"])

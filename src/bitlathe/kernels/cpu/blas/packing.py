@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.shuffles import interleaved, transposed
 from bitlathe.jit.types import U8, U32, Type
 from bitlathe.jit.values import Index, Pointer, Value
 
@@ -84,7 +85,7 @@ class Packer:
             corner = source.from_corner(line, step * depth)
             _prefetch_below(corner, side, step // side)
             square = [self._converted(row).view(U32) for row in corner.load(side, side * depth)]
-            self.store(line, step, square if self.by_line else _transposed(square))
+            self.store(line, step, square if self.by_line else transposed(square))
         with (
             v.when(~lines_are_contiguous),
             v.loop(0, steps, side) as step,
@@ -94,10 +95,10 @@ class Packer:
             _prefetch_below(corner, side * depth, line // side)
             rows = corner.load(side * depth, side)
             square = [
-                self._converted(_interleaved(v, rows[first : first + depth])).view(U32)
+                self._converted(interleaved(rows[first : first + depth])).view(U32)
                 for first in range(0, len(rows), depth)
             ]
-            self.store(line, step, _transposed(square) if self.by_line else square)
+            self.store(line, step, transposed(square) if self.by_line else square)
 
     def _converted(self, elements: Value) -> Value:
         converted = elements.to(self.type)
@@ -110,20 +111,3 @@ def _prefetch_below(corner: Matrix, height: int, count: Value) -> None:
     first = corner.at((count & 3) * share + height, 0)
     for row in range(share):
         (first + corner.row_stride * row).prefetch(level=2)
-
-
-def _interleaved(v: Builder, rows: Sequence[Value]) -> Value:
-    width = rows[0].lanes
-    return v.join(rows).shuffle(i + row * width for i in range(width) for row in range(len(rows)))
-
-
-def _transposed(square: Sequence[Value]) -> list[Value]:
-    """Each round swaps one bit of the register's number with that bit of the lane's."""
-    rows, side = list(square), len(square)
-    for bit in (1 << power for power in range(side.bit_length() - 1)):
-        low = [side + lane - bit if lane & bit else lane for lane in range(side)]
-        high = [side + lane if lane & bit else lane + bit for lane in range(side)]
-        for index in (index for index in range(side) if not index & bit):
-            upper, lower = rows[index], rows[index + bit]
-            rows[index], rows[index + bit] = upper.shuffle(low, lower), upper.shuffle(high, lower)
-    return rows

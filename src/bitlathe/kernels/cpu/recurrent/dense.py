@@ -7,6 +7,7 @@ outlives the call and an optimizer's step can never leave a stale copy.
 from dataclasses import dataclass
 
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.shuffles import transposed
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32
 from bitlathe.jit.values import Pointer, Value
@@ -81,24 +82,10 @@ def _transpose_panel(v: Builder, stripe: Stripe, panel: Pointer) -> None:
                 (rows[0] + ((request.columns + column) * lanes + line)).prefetch(level=2)
             pieces = [(each + column).load(_STEP) for each in rows]
             vectors = [v.join(pieces[start::_STEP]) for start in range(_STEP)]
-            for step, vector in enumerate(_transposed_fours(vectors)):
+            for step, vector in enumerate(transposed(vectors)):
                 (panel + ((column + step) * stripe.width + first)).store(vector)
     with v.loop(whole, request.columns) as column, v.loop(stripe.width) as output:
         (panel + (column * stripe.width + output)).store((row(output) + column).load())
-
-
-def _transposed_fours(vectors: list[Value]) -> list[Value]:
-    """Transpose 4 x 4 within each 128 bits, which no shuffle has to leave."""
-    lanes = vectors[0].lanes
-
-    def zipped(a: Value, b: Value, run: int) -> list[Value]:
-        """Runs from `a` and `b` in turn: of each four's first half, and then of its second."""
-        picks = (0, lanes, 1, lanes + 1) if run == 1 else (0, 1, lanes, lanes + 1)
-        fours = range(0, lanes, 4)
-        return [a.shuffle((at + half + i for at in fours for i in picks), b) for half in (0, 2)]
-
-    halves = zip(zipped(vectors[0], vectors[1], 1), zipped(vectors[2], vectors[3], 1), strict=True)
-    return [vector for top, bottom in halves for vector in zipped(top, bottom, 2)]
 
 
 def _multiply(v: Builder, stripe: Stripe, rows: Pointer, panel: Pointer) -> None:
