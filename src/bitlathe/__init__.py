@@ -9,7 +9,8 @@ from bitlathe.dispatch import UnsupportedError, explain, limit_isa
 from bitlathe.formats.scheme import Scheme
 from bitlathe.graph.compiled import compile
 from bitlathe.integrations.config import BitlatheConfig
-from bitlathe.models.checkpoints import load, save
+from bitlathe.models.checkpoints.loading import load
+from bitlathe.models.checkpoints.saving import save
 from bitlathe.models.convert import dequantize, quantize
 from bitlathe.models.dynamic import quantize_dynamic
 from bitlathe.models.report import report

@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bitlathe.bench import extras, language
+from bitlathe.bench import language
 from bitlathe.bench.accuracy import Agreement, closeness
 from bitlathe.bench.text import read_text, sample_text
+from bitlathe.integrations import extras
 
 
 def test_closeness():

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import bitlathe as bl
-from bitlathe.bench import pretrained
+from bitlathe.integrations import pretrained
 
 SIZES = {
     "hidden_size": 64,

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bitlathe as bl
-from bitlathe.models import checkpoints
+from bitlathe.models.checkpoints import saving
 from tiny_models import TOKENS, TiedModel, mlp, same_state
 
 
@@ -176,7 +176,7 @@ def test_a_full_disk_leaves_things_as_they_were(saved, tmp_path, monkeypatch, na
 
     (tmp_path / "empty").mkdir()
     before = contents(tmp_path), set(tmp_path.rglob("*"))
-    monkeypatch.setattr(checkpoints, "save_file", fill_disk)
+    monkeypatch.setattr(saving, "save_file", fill_disk)
     with pytest.raises(OSError, match="No space"):
         bl.save(saved[0], tmp_path / name, overwrite=True)
     assert (contents(tmp_path), set(tmp_path.rglob("*"))) == before

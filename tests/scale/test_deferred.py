@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bitlathe.models.deferred import Deferred, defer, read
-from bitlathe.models.tensor_files import Pending, stored_in, write_tensors
+from bitlathe.models.checkpoints.deferred import Deferred, defer, read
+from bitlathe.models.checkpoints.tensor_files import Pending, stored_in, write_tensors
 
 
 @pytest.fixture

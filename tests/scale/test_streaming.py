@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 import bitlathe as bl
 from bitlathe.cli import app
-from bitlathe.models import streaming, tensor_files, unfinished
-from bitlathe.models.deferred import defer
+from bitlathe.models.checkpoints import streaming, tensor_files, unfinished
+from bitlathe.models.checkpoints.deferred import defer
 from bitlathe.models.recipe import Recipe
 from tiny_models import TOKENS, causal_model
 
@@ -41,8 +41,8 @@ def assert_same(ours, theirs):
 def small_blocks(monkeypatch):
     """Tiny weights are then cut as large ones are, at rows that divide nothing."""
     monkeypatch.setattr("bitlathe.fit.groups._CHUNK", 64 * 7)
-    monkeypatch.setattr("bitlathe.models.streaming.BLOCK", 2000)
-    monkeypatch.setattr("bitlathe.models.deferred.BLOCK", 2000)
+    monkeypatch.setattr("bitlathe.models.checkpoints.streaming.BLOCK", 2000)
+    monkeypatch.setattr("bitlathe.models.checkpoints.deferred.BLOCK", 2000)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import bitlathe as bl
 from bitlathe.cli import app
-from bitlathe.models import unfinished
+from bitlathe.models.checkpoints import unfinished
 from tiny_models import TOKENS, mlp
 
 FOLDER, SPARE_PORT, RANK = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])

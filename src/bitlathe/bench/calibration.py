@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from bitlathe.bench import language
-from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.samples import PROMPT_TOKENS, Inputs, sample_inputs
 from bitlathe.bench.text import MOST_CHARACTERS_PER_TOKEN, read_text
+from bitlathe.integrations.pretrained import Pretrained
 
 CALIBRATION_TOKENS = 4096
 _JSON_LINES = (".jsonl", ".ndjson", ".json")

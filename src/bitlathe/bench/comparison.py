@@ -9,9 +9,9 @@ import torch
 import bitlathe as bl
 from bitlathe.bench import language
 from bitlathe.bench.accuracy import closeness
-from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.samples import forward, sample_inputs
 from bitlathe.bench.timing import median_seconds
+from bitlathe.integrations.pretrained import Pretrained
 
 DEFAULT_TOKENS = 1024
 _SECONDS = 1.0  # for each timing; a slow model takes longer, for the fewest rounds

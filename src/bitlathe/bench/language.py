@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bitlathe.bench.accuracy import Agreement
-from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.samples import PROMPT_TOKENS, token_ids
 from bitlathe.bench.timing import interleave, median_seconds
+from bitlathe.integrations.pretrained import Pretrained
 
 WINDOW_TOKENS = 512
 _DECODE_PROMPT_TOKENS = 16

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlathe.bench.extras import MissingExtra, require
 from bitlathe.bench.peers import Unavailable
+from bitlathe.integrations.extras import MissingExtra, require
 
 _CONTEXT = 1024  # tokens
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 import bitlathe as bl
 from bitlathe.bench.accuracy import closeness
-from bitlathe.bench.extras import MissingExtra, require
 from bitlathe.bench.results import Result, Unit, against_first
 from bitlathe.bench.timing import median_seconds
+from bitlathe.integrations.extras import MissingExtra, require
 
 
 class Unavailable(Exception):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.bench.extras import require
-from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.samples import forward, sample_inputs
+from bitlathe.integrations.extras import require
+from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.models.calibration import evaluating
 from bitlathe.models.sites import Site, find_sites
 from bitlathe.models.watching import Watched, Watching

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.bench.pretrained import Pretrained
 from bitlathe.bench.text import sample_text
+from bitlathe.integrations.pretrained import Pretrained
 
 PROMPT_TOKENS = 128
 _DECODER_TOKENS = 32

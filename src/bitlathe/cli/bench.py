@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from bitlathe.bench import machine, suites
-from bitlathe.bench.extras import MissingExtra
 from bitlathe.bench.results import Result
 from bitlathe.cli import options, output
 from bitlathe.formats.names import look_up
+from bitlathe.integrations.extras import MissingExtra
 
 
 def run(

@@ -9,11 +9,11 @@ import typer
 from bitlathe.bench import plots
 from bitlathe.bench.calibration import CALIBRATION_TOKENS
 from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
-from bitlathe.bench.source import Source
 from bitlathe.bench.text import read_text
 from bitlathe.cli import fitting, options, output
 from bitlathe.cli.recipe import Recipe
-from bitlathe.models.folders import METHOD
+from bitlathe.integrations.source import Source
+from bitlathe.models.checkpoints.folders import METHOD
 
 
 def _speed(before: float, after: float) -> str:

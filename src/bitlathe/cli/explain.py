@@ -8,9 +8,9 @@ import typer
 
 import bitlathe as bl
 from bitlathe.bench.samples import forward, sample_inputs
-from bitlathe.bench.source import Source
 from bitlathe.cli import options, output
 from bitlathe.cli.recipe import Recipe
+from bitlathe.integrations.source import Source
 
 _FIELDS = ("op", "kernel", "target", "problem", "rejected")
 

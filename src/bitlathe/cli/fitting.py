@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from bitlathe.bench.calibration import Document, read_documents, text_batches, written_batches
-from bitlathe.bench.pretrained import Pretrained
 from bitlathe.cli import output
 from bitlathe.cli.options import MOST_TOKENS
+from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.models.widths import Goal
 
 

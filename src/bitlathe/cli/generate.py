@@ -7,10 +7,10 @@ import torch
 import typer
 
 import bitlathe as bl
-from bitlathe.bench.extras import require
-from bitlathe.bench.source import Source
 from bitlathe.cli import options, output
 from bitlathe.cli.recipe import Recipe
+from bitlathe.integrations.extras import require
+from bitlathe.integrations.source import Source
 
 
 def run(

@@ -9,20 +9,20 @@ from typing import Annotated, Any
 import typer
 
 import bitlathe as bl
-from bitlathe.bench import pretrained
 from bitlathe.bench.calibration import CALIBRATION_TOKENS
 from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
-from bitlathe.bench.pretrained import Pretrained
-from bitlathe.bench.source import SentenceModules, Source
 from bitlathe.bench.text import read_text
 from bitlathe.cli import fitting, options, output
 from bitlathe.cli.compare import show_comparison
 from bitlathe.cli.errors import describe
 from bitlathe.cli.recipe import Recipe
+from bitlathe.integrations import pretrained
 from bitlathe.integrations.jobs import Job
+from bitlathe.integrations.pretrained import Pretrained
+from bitlathe.integrations.source import SentenceModules, Source
 from bitlathe.integrations.workers import Workers, join_workers
-from bitlathe.models.folders import require_empty
-from bitlathe.models.unfinished import Unfinished
+from bitlathe.models.checkpoints.staging import require_empty
+from bitlathe.models.checkpoints.unfinished import Unfinished
 
 _NOTICEABLE_KL = 0.05
 

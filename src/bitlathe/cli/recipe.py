@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 import bitlathe as bl
-from bitlathe.bench import pretrained
-from bitlathe.bench.pretrained import Pretrained
-from bitlathe.bench.source import Source
 from bitlathe.cli import output
 from bitlathe.cli.fitting import Fitting
 from bitlathe.formats.names import dtype_name, look_up
-from bitlathe.models.folders import METHOD
+from bitlathe.integrations import pretrained
+from bitlathe.integrations.pretrained import Pretrained
+from bitlathe.integrations.source import Source
+from bitlathe.models.checkpoints.folders import METHOD
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
 _FLOAT = ("float", "none")

@@ -2,7 +2,7 @@
 
 from bitlathe.graph.compiled import DECODINGS
 from bitlathe.integrations.decoding import TransformersDecoding
-from bitlathe.integrations.hooks import LazyLibrary, import_after
+from bitlathe.integrations.lazy import LazyLibrary, import_after
 from bitlathe.integrations.sdnq import checkpoint as sdnq
 from bitlathe.models.libraries import LIBRARIES, TRANSLATORS
 

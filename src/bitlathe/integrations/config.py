@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from bitlathe.formats.scheme import Scheme
-from bitlathe.models.folders import METHOD, quantization_config, recipe_in
+from bitlathe.models.checkpoints.folders import METHOD, quantization_config, recipe_in
 from bitlathe.models.recipe import Layers, Recipe
 
 

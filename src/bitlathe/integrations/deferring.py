@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 from torch import Tensor
 
-from bitlathe.models.deferred import defer
-from bitlathe.models.tensor_files import stored_in
+from bitlathe.models.checkpoints.deferred import defer
+from bitlathe.models.checkpoints.tensor_files import stored_in
 
 
 class _OpenFile(dict[str, Tensor]):

@@ -16,8 +16,8 @@ from bitlathe.integrations.loading import (
     require_no_offload,
     require_safetensors,
 )
+from bitlathe.models.checkpoints.folders import METHOD
 from bitlathe.models.convert import dequantize
-from bitlathe.models.folders import METHOD
 from bitlathe.models.recipe import Recipe
 
 _Quantizer: Any = base.DiffusersQuantizer  # its signatures change from release to release

@@ -12,11 +12,11 @@ from torch import nn
 import bitlathe
 from bitlathe.formats.scheme import Scheme
 from bitlathe.integrations.workers import Workers
-from bitlathe.models.checkpoints import Extra
+from bitlathe.models.checkpoints.saving import Extra
+from bitlathe.models.checkpoints.streaming import quantize_later, save_outline
+from bitlathe.models.checkpoints.tensor_files import Pending
+from bitlathe.models.checkpoints.unfinished import Unfinished, total_bytes
 from bitlathe.models.recipe import Layers, Recipe
-from bitlathe.models.streaming import quantize_later, save_outline
-from bitlathe.models.tensor_files import Pending
-from bitlathe.models.unfinished import Unfinished, total_bytes
 
 SHARD_BYTES = 512 << 20  # about the most that a kill loses, for each worker
 _WEIGHT_FILES = "other or changed weight files"

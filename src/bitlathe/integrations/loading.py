@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
 
 from bitlathe.formats.scheme import Scheme
-from bitlathe.models.checkpoints import note_stored_floats, read_site
+from bitlathe.models.checkpoints.loading import note_stored_floats, read_site
+from bitlathe.models.checkpoints.sharding import Sharding
+from bitlathe.models.checkpoints.tensor_files import stored_in
 from bitlathe.models.convert import note_reasons, quantize_site, warn_if_mostly_float
 from bitlathe.models.recipe import Recipe, decide, obstacle
 from bitlathe.models.report import sizes
-from bitlathe.models.sharding import Sharding
 from bitlathe.models.sites import Site, adapt, find_sites
-from bitlathe.models.tensor_files import stored_in
 from bitlathe.nn._hooks import quantized_parameters
 
 

@@ -20,8 +20,8 @@ from bitlathe.integrations.loading import (
     require_no_offload,
     require_safetensors,
 )
+from bitlathe.models.checkpoints.folders import METHOD
 from bitlathe.models.convert import dequantize
-from bitlathe.models.folders import METHOD
 from bitlathe.models.recipe import Recipe
 from bitlathe.nn._hooks import quantized_parameters
 from bitlathe.nn._parallel import require_whole

@@ -14,7 +14,7 @@ from torch.jit import ScriptModule
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES
-from bitlathe.models.deferred import Deferred
+from bitlathe.models.checkpoints.deferred import Deferred
 from bitlathe.models.kinds import OTHER
 from bitlathe.models.sites import Place, Site
 from bitlathe.nn._weight import QuantizedWeight

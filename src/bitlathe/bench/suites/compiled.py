@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import bitlathe as bl
-from bitlathe.bench import language, llama_cpp, peers, pretrained
+from bitlathe.bench import language, llama_cpp, peers
 from bitlathe.bench.accuracy import Agreement, closeness
 from bitlathe.bench.results import (
     MILLISECONDS,
@@ -21,9 +21,10 @@ from bitlathe.bench.results import (
     against_first,
 )
 from bitlathe.bench.samples import forward, sample_inputs, token_ids
-from bitlathe.bench.source import Source
 from bitlathe.bench.suites import SCHEMES, Options
 from bitlathe.bench.timing import interleave, median_seconds
+from bitlathe.integrations import pretrained
+from bitlathe.integrations.source import Source
 
 # Each with the batch and length of its input, if it is a text encoder.
 MODELS = {

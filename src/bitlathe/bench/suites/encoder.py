@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 import bitlathe as bl
-from bitlathe.bench import language, peers, pretrained
+from bitlathe.bench import language, peers
 from bitlathe.bench.results import MILLISECONDS, Result
 from bitlathe.bench.samples import forward
-from bitlathe.bench.source import Source
 from bitlathe.bench.suites import SCHEMES, Options
+from bitlathe.integrations import pretrained
+from bitlathe.integrations.source import Source
 
 MODEL = "google-bert/bert-base-uncased"
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 import bitlathe as bl
-from bitlathe.bench.extras import require
 from bitlathe.bench.results import MICROSECONDS, Entry, Result
 from bitlathe.bench.suites import Options
 from bitlathe.bench.timing import Work, median_seconds
 from bitlathe.dispatch.cuda import CUDA
 from bitlathe.dispatch.isa import REFERENCE
+from bitlathe.integrations.extras import require
 
 
 class Bar(NamedTuple):

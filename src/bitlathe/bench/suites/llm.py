@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 
 import bitlathe as bl
-from bitlathe.bench import language, peers, pretrained
+from bitlathe.bench import language, peers
 from bitlathe.bench.results import MEGABYTES, TOKENS_PER_SECOND, Result, against_first
-from bitlathe.bench.source import Source
 from bitlathe.bench.suites import SCHEMES, Options
+from bitlathe.integrations import pretrained
+from bitlathe.integrations.source import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 512

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 import bitlathe as bl
-from bitlathe.bench import language, llama_cpp, plots, pretrained
+from bitlathe.bench import language, llama_cpp, plots
 from bitlathe.bench.accuracy import Agreement
 from bitlathe.bench.calibration import CALIBRATION_TOKENS, text_batches, written_batches
 from bitlathe.bench.peers import Unavailable
 from bitlathe.bench.results import MEGABYTES, Result, against_first
-from bitlathe.bench.source import Source
 from bitlathe.bench.suites import Options
+from bitlathe.integrations import pretrained
+from bitlathe.integrations.source import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCORED_TOKENS = 512  # of each of the two texts

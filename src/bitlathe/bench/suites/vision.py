@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 import bitlathe as bl
-from bitlathe.bench import pretrained
 from bitlathe.bench.results import MEGABYTES, MILLISECONDS, Result, against_first
 from bitlathe.bench.samples import Inputs, forward, sample_inputs
-from bitlathe.bench.source import Source
 from bitlathe.bench.suites import Options
 from bitlathe.bench.suites.conv import both_formats
+from bitlathe.integrations import pretrained
+from bitlathe.integrations.source import Source
 
 MODELS = ("microsoft/resnet-50", "google/ddpm-cifar10-32")
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from bitlathe.integrations.sdnq.layers import PARTS, Layer
 from bitlathe.integrations.sdnq.settings import Settings
-from bitlathe.integrations.skeletons import build_skeleton, own_keys
-from bitlathe.models import folders
+from bitlathe.integrations.sdnq.skeletons import build_skeleton, own_keys
+from bitlathe.models.checkpoints import folders
 from bitlathe.models.libraries import Translation
 from bitlathe.models.sites import find_sites
 

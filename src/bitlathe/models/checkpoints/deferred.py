@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
-from bitlathe.models.tensor_files import Stored
+from bitlathe.models.checkpoints.tensor_files import Stored
 
 aten = torch.ops.aten
 

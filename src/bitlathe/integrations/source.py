@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bitlathe.bench.extras import require
-from bitlathe.models.folders import METHOD
+from bitlathe.integrations.extras import require
+from bitlathe.models.checkpoints.folders import METHOD
 
 _SENTENCE_MODULES = "modules.json"
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")

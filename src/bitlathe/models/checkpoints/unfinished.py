@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bitlathe.models import folders
-from bitlathe.models.tensor_files import Entry, Pending, stored_in, write_tensors
+from bitlathe.models.checkpoints import folders
+from bitlathe.models.checkpoints.staging import require_empty
+from bitlathe.models.checkpoints.tensor_files import Entry, Pending, stored_in, write_tensors
 
 _SPARE_BYTES = 8 << 20  # for headers and the index
 
@@ -54,7 +55,7 @@ class Unfinished:
                 if path != self._record:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
             return
-        folders.require_empty(self.folder)
+        require_empty(self.folder)
         self._workshop.mkdir(parents=True, exist_ok=True)
         _write_json(self._workshop / "draft.json", job).rename(self._record)
 

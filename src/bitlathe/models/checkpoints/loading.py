@@ -1,68 +1,27 @@
-"""Saving and loading. docs/checkpoints.md describes the files."""
+"""Reading a checkpoint into a model."""
 
-import json
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from bitlathe.formats.names import dtype_name
-from bitlathe.formats.scheme import Scheme
-from bitlathe.models import folders
+from bitlathe.models.checkpoints import folders
+from bitlathe.models.checkpoints.folders import Folder
+from bitlathe.models.checkpoints.saving import usual_recipe
+from bitlathe.models.checkpoints.sharding import Sharding
+from bitlathe.models.checkpoints.tensor_files import Held, Readable, stored_in
 from bitlathe.models.convert import REASONS, Model, settle
-from bitlathe.models.folders import Folder
-from bitlathe.models.libraries import LIBRARIES, TRANSLATORS, library_of
-from bitlathe.models.recipe import Recipe, default_skip, obstacle
-from bitlathe.models.sharding import Sharding
+from bitlathe.models.libraries import LIBRARIES, TRANSLATORS
+from bitlathe.models.recipe import default_skip, obstacle
 from bitlathe.models.sites import Site, find_sites
-from bitlathe.models.tensor_files import Held, Readable, stored_in
 from bitlathe.nn._hooks import relist_parameters
-from bitlathe.nn._parallel import require_whole
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, weight_from_bytes
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-
-class Extra(Protocol):
-    def save_pretrained(self, folder: str, /) -> object: ...
-
-
-def save(
-    model: nn.Module, folder: Folder, *, overwrite: bool = False, extras: Iterable[Extra] = ()
-) -> None:
-    """Write the model to `folder`, which must be new or empty. A failed save changes nothing.
-
-    Args:
-        overwrite: Replace a checkpoint that is already there. Its other files are kept.
-        extras: Tokenizers and the like, whose `save_pretrained` is part of the same save.
-    """
-    recipe = _recipe_of(find_sites(model))
-    require_whole(model)
-    for key, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor):
-            raise ValueError(f"cannot save {key}: a checkpoint holds only tensors")
-        if value.is_meta:
-            raise ValueError(f"cannot save {key}: it is on the meta device, so it has no values")
-    with folders.staged(folder, overwrite=overwrite) as staging:
-        try:
-            if library := library_of(model):
-                if getattr(model, "quantization_method", None) != folders.METHOD:
-                    library.attach(model, recipe)
-                model.save_pretrained(staging)  # type: ignore[operator]
-            else:
-                save_file(_tensors_of(model), staging / folders.WEIGHTS, metadata={"format": "pt"})
-                config = {"quantization_config": folders.quantization_config(recipe)}
-                (staging / folders.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        except SafetensorError as error:
-            raise OSError(f"cannot write the weights to {folder}: {error}") from error
-        for extra in extras:
-            extra.save_pretrained(str(staging))
 
 
 @overload
@@ -105,7 +64,7 @@ def load(
             model, tensors = translation
             held = {key: Held(data.dtype, data.shape, data) for key, data in tensors.items()}
             _load_into(model, held, None if device_mesh is None else Sharding(model, device_mesh))
-            settle(model, _recipe_of(find_sites(model)))
+            settle(model, usual_recipe(model))
             return model
     config = folders.read_config(path)
     recipe = folders.recipe_in(config["quantization_config"])
@@ -139,29 +98,6 @@ def note_stored_floats(model: nn.Module) -> None:
         if not isinstance(place.value(), QuantizedWeight):
             reason = obstacle(site) or default_skip(site) or "the checkpoint has it in float"
             vars(place.module).setdefault(REASONS, {})[place.attribute] = reason
-
-
-def _recipe_of(sites: list[Site]) -> Recipe:
-    """For the config's readers: the scheme that most layers have. Each weight states its own."""
-    values = (site.main.value() for site in sites)
-    schemes = Counter(v._qweight.scheme for v in values if isinstance(v, QuantizedWeight))
-    return Recipe(max(schemes, key=schemes.__getitem__, default=Scheme()))
-
-
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """The state as plain tensors that share no memory. A tied one keeps only its first name."""
-    tensors, seen, storages = {}, set(), set()
-    for key, value in model.state_dict(keep_vars=True).items():
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, QuantizedWeight):
-            tensors[key] = value._qweight._to_canonical().cpu()
-            continue
-        storage = value.untyped_storage().data_ptr()
-        tensors[key] = value.detach().to("cpu", copy=storage in storages).contiguous()
-        storages.add(storage)
-    return tensors
 
 
 def _load_into(model: nn.Module, stored: Mapping[str, Readable], sharding: Sharding | None) -> None:

@@ -14,13 +14,13 @@ from bitlathe.fit.weights import fit_weight, is_fitted_whole
 from bitlathe.formats.canonical import Header, section_sizes, serialize_in_parts
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, weight_format
-from bitlathe.models import folders
-from bitlathe.models.checkpoints import Extra, save
+from bitlathe.models.checkpoints import folders
+from bitlathe.models.checkpoints.deferred import BLOCK, blocks, read, sliceable
+from bitlathe.models.checkpoints.saving import Extra, save
+from bitlathe.models.checkpoints.tensor_files import Pending, stored_in
 from bitlathe.models.convert import note_reasons, settle, warn_if_mostly_float
-from bitlathe.models.deferred import BLOCK, blocks, read, sliceable
 from bitlathe.models.recipe import Recipe, decide
 from bitlathe.models.sites import find_sites
-from bitlathe.models.tensor_files import Pending, stored_in
 from bitlathe.nn._weight import Arrangement, QuantizedWeight, as_parameter
 from bitlathe.ops._qweight import QWeight
 

@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from torch import nn
 
 import bitlathe as bl
-from bitlathe.bench.extras import require
-from bitlathe.bench.source import Source
 from bitlathe.integrations.deferring import deferring
+from bitlathe.integrations.extras import require
+from bitlathe.integrations.source import Source
 from bitlathe.jit.settings import verbose
 
 # Given none of these, transformers makes up a tokenizer with an empty vocabulary.

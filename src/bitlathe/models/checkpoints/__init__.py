@@ -1,0 +1,1 @@
+"""A model on disk. docs/checkpoints.md describes the files."""
