@@ -1,24 +1,15 @@
 """The docs' Python snippets run as they stand, and their links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import bitlathe as bl
+from support.manual import ON_TWO_RANKS, PAGES, program_of, text_of
 from support.tiny_llama import byte_tokenizer, tiny_llama
 
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+WITH_SNIPPETS = [page for page in PAGES if program_of(page) and page != ON_TWO_RANKS]
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def text_of(page):
-    return page.read_text(encoding="utf-8")
-
-
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
 
 
 def anchors(page):
@@ -26,13 +17,13 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda p: p.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if HUB_NAME in text_of(page):  # a folder of that name stands in for the download
         tiny_llama(max_position_embeddings=4096).save_pretrained(HUB_NAME)
         byte_tokenizer().save_pretrained(HUB_NAME)
-    program = compile("\n".join(snippets(page)), str(page), "exec")
+    program = compile(program_of(page), str(page), "exec")
     assert bl.explain(exec, program, {}), "no bitlathe operator ran"
 
 

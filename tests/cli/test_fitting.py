@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import bitlathe as bl
-from bitlathe.bench.calibration import read_documents
 from bitlathe.bench.suites import formats, schemes
+from bitlathe.bench.text import read_documents
 
 TEXT = "the caf\u00e9 [red]is[/red] open. " * 12
 CHAT = [{"role": "user", "content": "hello"}]
@@ -45,10 +45,22 @@ def test_json_lines_hold_strings_objects_or_chats(file):
     assert read_documents(path, 100) == ["one", "two", CHAT]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_read_item_by_item(file, indent):
+    items = ["one", {"text": None}, {"prompt": "hello", "messages": CHAT}, CHAT]
+    assert read_documents(file("a.json", json.dumps(items, indent=indent)), 99) == [
+        "one",
+        CHAT,
+        CHAT,
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
         ("a.txt", " \n", "holds no text"),
+        ("a.txt", "h\0i\0", "not UTF-8"),
+        ("a.json", '\n["one", 2]', "item 2 on line 2"),
         ("a.jsonl", "", "holds no text"),
         ("a.jsonl", '"fine"\n{broken', "line 2"),
         ("a.jsonl", '{"body": "words"}', "one of the keys text"),

@@ -28,8 +28,9 @@ def test_it_ends_with_a_table_that_fits_80_columns(cli, llama, tmp_path):
     result = cli("quantize", llama, "-o", tmp_path / "[bold]out", "--tokens", 64)
     for label in ("size", "decode", "prefill", "KL", "perplexity", "top-1"):
         assert label in result.stdout
-    assert max(map(len, result.stdout.splitlines())) <= 80
-    assert "[bold]out" in result.stderr
+    *table, last = result.stdout.splitlines()
+    assert max(map(len, table)) <= 80
+    assert last.startswith(f"Wrote {tmp_path}/[bold]out")
 
 
 def test_no_compare_prints_only_sizes(cli, llama, tmp_path):

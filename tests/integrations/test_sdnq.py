@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from typer.testing import CliRunner
 
 import bitlathe as bl
+from bitlathe.cli import app
 from bitlathe.formats.catalog import number_named
 from bitlathe.formats.rotation import Rotation
 from bitlathe.integrations.sdnq.packing import fields, flat_codes
@@ -219,6 +221,18 @@ def test_a_language_model_loads_from_its_folder_and_saves_as_ours(tmp_path):
     assert error(model(TOKENS).logits, expected(TOKENS).logits) < 1e-5
     bl.save(model, tmp_path / "out")
     assert same_state(bl.load(tmp_path / "out"), model)
+
+
+def test_the_command_line_runs_it_and_never_takes_it_for_float(tmp_path):
+    rewritten_as_sdnq(causal_model(), tmp_path, "_proj")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "quantization_config.json").write_text(
+        json.dumps(config.pop("quantization_config"))
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run = CliRunner().invoke
+    assert "uint4" in run(app, ["explain", str(tmp_path)]).stdout
+    assert "by sdnq" in run(app, ["quantize", str(tmp_path), "-o", str(tmp_path / "out")]).stderr
 
 
 def test_keys_that_transformers_renames(tmp_path):

@@ -209,6 +209,18 @@ def test_a_stopped_run_is_resumed(sharded, tmp_path, monkeypatch, error):
     assert "not empty" in quantize(sharded, out).stderr
 
 
+def test_ctrl_c_before_the_first_shard_leaves_nothing(sharded, tmp_path, monkeypatch):
+    interrupt(monkeypatch, sharded, tmp_path / "out", after=0)
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_unfinished_folder_is_neither_saved_into_nor_taken_for_a_model(tmp_path):
+    unfinished.Unfinished(tmp_path).begin({})  # as a kill before the first shard leaves it
+    with pytest.raises(FileExistsError, match="unfinished"):
+        bl.save(nn.Linear(4, 4), tmp_path)
+    assert "unfinished" in CliRunner().invoke(app, ["generate", str(tmp_path), "Hi"]).stderr
+
+
 def test_another_job_is_not_resumed(sharded, tmp_path, monkeypatch):
     source = shutil.copytree(sharded, tmp_path / "source")
     interrupt(monkeypatch, source, out := tmp_path / "out", after=2)

@@ -51,6 +51,7 @@ def run(tmp_path_factory):
     own = nn.Sequential(nn.Linear(64, 101), nn.GELU(), nn.Linear(101, 32))
     models["own"] = bl.quantize(own, bl.Scheme("int4", **EXACT))
     bl.save(own, folder / "mlp")
+    bl.save(models["tied"], folder / "llama-int8")  # the name that the manual loads
 
     port, spare = free_ports()
     here = Path(__file__).parent
@@ -80,6 +81,12 @@ def run(tmp_path_factory):
 def quantize_alone(run, output):
     arguments = [str(run.folder / "source"), "-o", str(run.folder / output), "-s", "int4"]
     assert CliRunner().invoke(app, ["quantize", *arguments, "--no-compare"]).exit_code == 0
+
+
+def results(run, name):
+    if name in ("tp_plan", "unsaved") and name not in run.ranks[0]:
+        pytest.skip("transformers would run the ranks on this machine's accelerator")
+    return [rank[name] for rank in run.ranks]
 
 
 def files_in(folder):
@@ -114,7 +121,7 @@ def test_two_ranks_give_the_answer_and_the_gradients_of_one(run, name):
     logits.square().sum().backward()
     gradients = {"input": inputs.grad, **{k: v.grad for k, v in model.named_parameters()}}
     tolerance = 0.01 if model is run.models["llama"] else 1e-5
-    first, second = (rank[name] for rank in run.ranks)
+    first, second = results(run, name)
     assert isinstance(first, dict), first
     assert error(first["logits"], logits) < tolerance
     for key, gradient in first["gradients"].items():
@@ -125,12 +132,19 @@ def test_two_ranks_give_the_answer_and_the_gradients_of_one(run, name):
 
 @pytest.mark.parametrize("name", ["llama", "tp_plan"])
 def test_each_rank_holds_its_share(run, name):
-    first, second = (rank[name]["shapes"] for rank in run.ranks)
+    first, second = (result["shapes"] for result in results(run, name))
     assert (first["lm_head"], second["lm_head"]) == ((63, 64), (64, 64))
     shares = {"q_proj": (32, 64), "v_proj": (16, 64), "o_proj": (64, 32), "up_proj": (48, 64)}
     shares["down_proj"] = (64, 64)  # the group that the cut runs through is on both ranks
     for shapes in (first, second):
         assert shares.items() <= {k.rpartition(".")[2]: v for k, v in shapes.items()}.items()
+
+
+def test_the_snippet_of_the_manual(run):
+    expected = run.models["tied"](torch.tensor([[1, 2, 3]])).logits
+    for logits in results(run, "manual"):
+        assert isinstance(logits, torch.Tensor), logits
+        assert error(logits, expected) < 1e-5
 
 
 def test_any_model_with_a_plan_and_features_that_do_not_halve(run):
@@ -149,4 +163,4 @@ def test_any_model_with_a_plan_and_features_that_do_not_halve(run):
     ],
 )
 def test_refusals(run, name, cause):
-    assert all(cause in rank[name] for rank in run.ranks), run.ranks[0][name]
+    assert all(cause in message for message in results(run, name)), run.ranks[0][name]

@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import bitlathe as bl
 from bitlathe.cli import app
 from bitlathe.models.checkpoints import unfinished
+from support.manual import ON_TWO_RANKS, program_of
 from tiny_models import TOKENS, mlp
 
 FOLDER, SPARE_PORT, RANK = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])
@@ -74,13 +75,21 @@ def tensor_parallel():
     for path in sorted((FOLDER / "saved").iterdir()):
         attempt(path.name, lambda path=path: run_language_model(bl.load(path, device_mesh=mesh)))
     llama, load = FOLDER / "saved/llama", transformers.AutoModelForCausalLM.from_pretrained
-    attempt("tp_plan", lambda: run_language_model(load(llama, tp_plan="auto")))
-    config = bl.BitlatheConfig()
-    attempt("unsaved", lambda: load(FOLDER / "source", tp_plan="auto", quantization_config=config))
+    if torch._C._get_accelerator().type == "cpu":  # transformers would put the ranks on any other
+        attempt("tp_plan", lambda: run_language_model(load(llama, tp_plan="auto")))
+        options = {"tp_plan": "auto", "quantization_config": bl.BitlatheConfig()}
+        attempt("unsaved", lambda: load(FOLDER / "source", **options))
     attempt("save", lambda: bl.load(llama, device_mesh=mesh).save_pretrained(FOLDER / "never"))
     x = torch.ones(3, 64)
     attempt("own", lambda: bl.load(FOLDER / "mlp", planned_mlp(), device_mesh=mesh)(x).detach())
     attempt("torch", lambda: with_torchs_styles(mesh))
+
+
+def from_the_manual():
+    """It ends the process group."""
+    os.chdir(FOLDER)
+    exec(program_of(ON_TWO_RANKS), names := {})
+    return names["logits"]
 
 
 warnings.simplefilter("ignore", FutureWarning)
@@ -90,7 +99,7 @@ attempt("job", lambda: quantize("together"))
 dist.init_process_group("gloo", f"file://{FOLDER / 'store'}", rank=RANK, world_size=2)
 tensor_parallel()
 dist.barrier()
-dist.destroy_process_group()
+attempt("manual", from_the_manual)
 
 # The survivor must notice for itself, as it would on another machine than its torchrun's.
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

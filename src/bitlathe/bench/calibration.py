@@ -1,68 +1,19 @@
 """Calibration batches for a model that reads text: from a file, or from the model itself."""
 
-import json
 import math
-from codecs import BOM_UTF8
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from bitlathe.bench import language
 from bitlathe.bench.samples import PROMPT_TOKENS, Inputs, sample_inputs
-from bitlathe.bench.text import MOST_CHARACTERS_PER_TOKEN, read_text
+from bitlathe.bench.text import Document
 from bitlathe.integrations.pretrained import Pretrained
 
 CALIBRATION_TOKENS = 4096
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_TEXT_KEYS = ("text", "content", "prompt")
-_LONGEST_LINE = 1 << 26  # characters
 _WRITTEN_TOKENS = 128  # in each text that the model writes
 # Openings that lead to different kinds of text.
 _OPENINGS = "The In I When How We A She Why It If For According Once def This".split()  # noqa: SIM905
-
-Document = str | list[dict[str, Any]]  # text, or the messages of a chat
-
-
-def read_documents(path: Path, tokens: int) -> list[Document]:
-    """Enough of a plain text or JSON Lines file for `tokens` tokens."""
-    if path.suffix.lower() not in _JSON_LINES:
-        return [read_text(path, tokens)]
-    documents, wanted = [], tokens * MOST_CHARACTERS_PER_TOKEN
-    for document in _json_lines(path):
-        documents.append(document)
-        if (wanted := wanted - len(str(document))) < 0:
-            break
-    if not documents:
-        raise ValueError(f"{path} holds no text")
-    return documents
-
-
-def _json_lines(path: Path) -> Iterator[Document]:
-    with path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), start=1):
-            try:
-                entry = json.loads(line) if line.removeprefix(BOM_UTF8).strip() else ""
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"line {number} of {path} is not JSON: {error}") from None
-            if isinstance(entry, dict):
-                entry = next(
-                    (entry[key] for key in (*_TEXT_KEYS, "messages") if key in entry), None
-                )
-            if isinstance(entry, list) and all(_is_message(message) for message in entry):
-                yield from [entry] if entry else ()
-            elif isinstance(entry, str):
-                yield from [entry] if entry.strip() else ()
-            else:
-                raise ValueError(
-                    f"line {number} of {path} has no text: give a string, or an object with "
-                    f"one of the keys {', '.join(_TEXT_KEYS)} or messages"
-                )
-
-
-def _is_message(entry: object) -> bool:
-    return isinstance(entry, dict) and "role" in entry and isinstance(entry.get("content"), str)
 
 
 def text_batches(subject: Pretrained, documents: list[Document], tokens: int) -> list[Inputs]:

@@ -1,4 +1,4 @@
-"""Pictures of quantization error. They need the `plot` extra."""
+"""A picture of each layer's quantization error. It needs the `plot` extra."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -75,23 +75,6 @@ def draw_layer_errors(errors: Mapping[str, tuple[float, float]], path: Path) -> 
     axes.set_xticks(range(0, len(errors), step), names, rotation=90, size=7, parse_math=False)
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path)
-
-
-def draw_size_against_kl(
-    series: Mapping[str, Mapping[str, tuple[float, float]]], path: Path
-) -> None:
-    """Each series maps its points' labels to (megabytes, KL)."""
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(8, 5), layout="constrained")
-    axes = figure.add_subplot(xlabel="size, MB", ylabel="KL from the float model", yscale="log")
-    for name, points in series.items():
-        (line,) = axes.plot(*zip(*sorted(points.values()), strict=True), "o-", label=name)
-        for label, point in points.items():
-            axes.annotate(
-                label, point, (5, 4), textcoords="offset points", size=8, c=line.get_color()
-            )
-    axes.grid(alpha=0.3, which="both")
     axes.legend()
     figure.savefig(path)
 

@@ -7,6 +7,7 @@ import typer
 import bitlathe
 from bitlathe.cli import bench, compare, explain, generate, info, quantize
 from bitlathe.cli.errors import reporting_errors
+from bitlathe.cli.groups import flattened
 
 app = typer.Typer(
     help="Make PyTorch models smaller and faster, and keep their answers.",
@@ -17,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (quantize, generate, compare, explain, info, bench):
-    app.command(command.__name__.rpartition(".")[2])(reporting_errors(command.run))
+    app.command(command.__name__.rpartition(".")[2])(reporting_errors(flattened(command.run)))
 
 
 def _show_version(wanted: bool) -> None:

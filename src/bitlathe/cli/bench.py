@@ -15,7 +15,7 @@ from bitlathe.integrations.extras import MissingExtra
 def run(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SUITE]...", help=f"{', '.join(suites.names())}; all by default."),
+        typer.Argument(metavar="SUITE", help=f"{', '.join(suites.names())}; all by default."),
     ] = None,
     model: Annotated[
         str | None,

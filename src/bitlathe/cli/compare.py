@@ -7,13 +7,11 @@ from typing import Annotated
 import typer
 
 from bitlathe.bench import plots
-from bitlathe.bench.calibration import CALIBRATION_TOKENS
 from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
 from bitlathe.bench.text import read_text
-from bitlathe.cli import fitting, options, output
-from bitlathe.cli.recipe import Recipe
+from bitlathe.cli import options, output, request_options
+from bitlathe.formats.names import dtype_name
 from bitlathe.integrations.source import Source
-from bitlathe.models.checkpoints.folders import METHOD
 
 
 def _speed(before: float, after: float) -> str:
@@ -45,23 +43,11 @@ def run(
     saved: Annotated[
         str | None,
         typer.Argument(
-            metavar="[QUANTIZED]", help="Its saved quantized form. Without it, MODEL is quantized."
+            metavar="QUANTIZED", help="Its saved quantized form. Without it, MODEL is quantized."
         ),
     ] = None,
-    scheme: options.Scheme = None,
-    matmul: options.Matmul = None,
-    group_size: options.GroupSize = None,
-    layers: options.Layers = None,
-    calibration: fitting.Calibration = None,
-    self_calibrate: fitting.SelfCalibrate = False,
-    calibration_tokens: fitting.CalibrationTokens = CALIBRATION_TOKENS,
-    budget: fitting.Budget = None,
-    max_error: fitting.MaxError = None,
-    svd_rank: fitting.SvdRank = 0,
-    hadamard: fitting.Hadamard = False,
-    codebook: fitting.Codebook = False,
-    static: fitting.Static = False,
-    dtype: options.Dtype = "float32",
+    *,
+    request: request_options.Refined,
     text: options.Text = None,
     tokens: options.Tokens = DEFAULT_TOKENS,
     plot: Annotated[
@@ -73,13 +59,6 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Compare a model with its quantized form: size, speed and error."""
-    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype).refined(
-        fitting.Fitting.parse(calibration, self_calibrate, calibration_tokens, budget, max_error),
-        svd_rank=svd_rank,
-        hadamard=hadamard,
-        codebook=codebook,
-        static=static,
-    )
     if plot:
         plots.require_drawable(plot)
     sample = read_text(text, tokens) if text else None
@@ -87,12 +66,12 @@ def run(
     source.require_float()
     checkpoint = None if saved is None else Source.find(saved, trust_remote_code)
     if checkpoint is not None:
-        if checkpoint.quantized_by != METHOD:
+        if not checkpoint.is_checkpoint:
             raise ValueError(f"{saved} was not quantized by bitlathe")
-        recipe.require_unspoken(checkpoint)
+        request.require_no_options(checkpoint)
 
-    original = recipe.load(source)
-    quantized = recipe.load(checkpoint).model if checkpoint else recipe.apply(original.twin())
+    original = request.load(source)
+    quantized = request.load(checkpoint).model if checkpoint else request.apply(original.twin())
     with output.step("Comparing"):
         comparison = compare(original, quantized, sample, tokens)
     if plot:
@@ -100,10 +79,12 @@ def run(
             plots.draw_layer_errors(plots.layer_errors(original, quantized, sample), plot)
 
     if as_json:
-        facts = {"saved": saved} if checkpoint else {"scheme": recipe.label}
+        facts = {"saved": saved} if checkpoint else {"scheme": request.label}
         output.show_json({"model": model, **facts, "sample": comparison.sample, **comparison.sides})
     else:
-        show_comparison(comparison, dtype, "quantized" if checkpoint else recipe.label)
+        show_comparison(
+            comparison, dtype_name(request.dtype), "quantized" if checkpoint else request.label
+        )
 
 
 def show_comparison(comparison: Comparison, float_name: str, quantized_name: str) -> None:

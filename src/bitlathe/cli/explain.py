@@ -8,8 +8,7 @@ import typer
 
 import bitlathe as bl
 from bitlathe.bench.samples import forward, sample_inputs
-from bitlathe.cli import options, output
-from bitlathe.cli.recipe import Recipe
+from bitlathe.cli import options, output, request_options
 from bitlathe.integrations.source import Source
 
 _FIELDS = ("op", "kernel", "target", "problem", "rejected")
@@ -17,11 +16,8 @@ _FIELDS = ("op", "kernel", "target", "problem", "rejected")
 
 def run(
     model: options.Model,
-    scheme: options.Scheme = None,
-    matmul: options.Matmul = None,
-    group_size: options.GroupSize = None,
-    layers: options.Layers = None,
-    dtype: options.Dtype = "float32",
+    *,
+    request: request_options.Basic,
     report: Annotated[
         bool, typer.Option("--report", help="Also list each layer's format, size and error.")
     ] = False,
@@ -29,8 +25,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Show which kernels run a model, and why each better one lost."""
-    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype)
-    subject = recipe.load_quantized(Source.find(model, trust_remote_code))
+    subject = request.load_quantized(Source.find(model, trust_remote_code))
     inputs = sample_inputs(subject)
     passes = {"forward pass": inputs}
     if subject.is_causal:

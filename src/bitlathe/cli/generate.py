@@ -7,8 +7,7 @@ import torch
 import typer
 
 import bitlathe as bl
-from bitlathe.cli import options, output
-from bitlathe.cli.recipe import Recipe
+from bitlathe.cli import options, output, request_options
 from bitlathe.integrations.extras import require
 from bitlathe.integrations.source import Source
 
@@ -29,19 +28,15 @@ def run(
     compiled: Annotated[
         bool, typer.Option("--compile", help="Trace the model first, then write faster.")
     ] = False,
-    scheme: options.Scheme = None,
-    matmul: options.Matmul = None,
-    group_size: options.GroupSize = None,
-    layers: options.Layers = None,
-    dtype: options.Dtype = "float32",
+    *,
+    request: request_options.Basic,
     threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Stream a language model's answer. A float model is quantized first."""
-    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype)
     if not prompt:
         raise ValueError("the prompt is empty")
-    subject = recipe.load_quantized(Source.find(model, trust_remote_code))
+    subject = request.load_quantized(Source.find(model, trust_remote_code))
     if not subject.writes_text:
         raise ValueError(f"{model} is a {type(subject.model).__name__}, which cannot continue text")
     if subject.tokenizer is None:

@@ -26,7 +26,7 @@ _Check = Annotated[
 
 
 def run(check: _Check = False, as_json: options.Json = False) -> None:
-    """Show the processor, the target chosen and why, the cache and versions."""
+    """Show the processor, its targets, the cache and versions."""
     objections = {name: target_objection(target) for name, target in TARGETS.items()}
     usable = [name for name, why in objections.items() if not why]
     facts = {**machine.describe(), "cache": str(cache_folder())}

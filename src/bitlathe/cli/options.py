@@ -6,8 +6,6 @@ from typing import Annotated
 import torch
 import typer
 
-from bitlathe.formats.routes import ROUTES
-
 MOST_THREADS = 1024
 MOST_TOKENS = 10_000_000
 
@@ -32,40 +30,6 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub 
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with a model.")
 ]
-Dtype = Annotated[
-    str,
-    typer.Option(
-        metavar="TYPE", help="The float type to load and run in: float32, bfloat16 or float16."
-    ),
-]
-
-# These four are None when not given, so that giving one for a quantized model can be refused.
-Scheme = Annotated[
-    str | None,
-    typer.Option(
-        "--scheme", "-s", metavar="NAME", help="The weights' format: int8 (the default), int4, ..."
-    ),
-]
-Matmul = Annotated[
-    str | None,
-    typer.Option(metavar="ROUTE", help=f"auto (the default), {', '.join(ROUTES)}."),
-]
-GroupSize = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE",
-        help="Weights that share a scale: auto (the default), row, tensor or a number.",
-    ),
-]
-Layers = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--layer",
-        metavar="PATTERN=SCHEME",
-        help="Another scheme, or 'float', for the layers whose names match. Repeatable.",
-    ),
-]
-
 Text = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="UTF-8 text to compare on, in place of the built-in text."),

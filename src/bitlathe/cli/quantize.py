@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import typer
 
 import bitlathe as bl
-from bitlathe.bench.calibration import CALIBRATION_TOKENS
 from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
 from bitlathe.bench.text import read_text
-from bitlathe.cli import fitting, options, output
+from bitlathe.cli import options, output, request_options
 from bitlathe.cli.compare import show_comparison
 from bitlathe.cli.errors import describe
-from bitlathe.cli.recipe import Recipe
+from bitlathe.cli.request import Request
+from bitlathe.formats.names import dtype_name
 from bitlathe.integrations import pretrained
 from bitlathe.integrations.jobs import Job
 from bitlathe.integrations.pretrained import Pretrained
@@ -35,20 +35,8 @@ def run(
             "--output", "-o", metavar="DIR", help="A new or empty folder, or an unfinished one."
         ),
     ],
-    scheme: options.Scheme = None,
-    matmul: options.Matmul = None,
-    group_size: options.GroupSize = None,
-    layers: options.Layers = None,
-    calibration: fitting.Calibration = None,
-    self_calibrate: fitting.SelfCalibrate = False,
-    calibration_tokens: fitting.CalibrationTokens = CALIBRATION_TOKENS,
-    budget: fitting.Budget = None,
-    max_error: fitting.MaxError = None,
-    svd_rank: fitting.SvdRank = 0,
-    hadamard: fitting.Hadamard = False,
-    codebook: fitting.Codebook = False,
-    static: fitting.Static = False,
-    dtype: options.Dtype = "float32",
+    *,
+    request: request_options.Refined,
     no_compare: Annotated[
         bool, typer.Option("--no-compare", help="Skip the table of size, speed and error.")
     ] = False,
@@ -59,21 +47,14 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model, save it, and compare it with the original."""
-    recipe = Recipe.parse(scheme, matmul, group_size, layers, dtype).refined(
-        fitting.Fitting.parse(calibration, self_calibrate, calibration_tokens, budget, max_error),
-        svd_rank=svd_rank,
-        hadamard=hadamard,
-        codebook=codebook,
-        static=static,
-    )
     _require_writable(folder)
     sample = read_text(text, tokens) if text else None
     source = Source.find(model, trust_remote_code)
     source.require_float()
 
     with join_workers() as workers:
-        write = _write_from_memory if recipe.fitting.needs_the_model else _stream
-        float_bytes, saved_bytes = write(source, recipe, folder, workers)
+        write = _write_from_memory if request.needs_whole_model else _stream
+        float_bytes, saved_bytes = write(source, request, folder, workers)
     if not workers.is_leader:
         return
 
@@ -82,49 +63,45 @@ def run(
         try:
             _require_memory(float_bytes + saved_bytes)
             with output.step("Comparing"):
-                comparison = compare(*_load_both(source, recipe, folder), sample, tokens)
+                comparison = compare(*_load_both(source, request, folder), sample, tokens)
         except Exception as error:  # a model may need inputs that we cannot make up
             warnings.warn(f"saved, but only sizes are compared: {describe(error)}", stacklevel=1)
 
     if as_json:
-        facts = {"model": model, "output": str(folder), "scheme": recipe.label}
+        facts = {"model": model, "output": str(folder), "scheme": request.label}
         output.show_json({**facts, "sample": comparison.sample, **comparison.sides})
-    elif no_compare:
+    else:
+        dtype = dtype_name(request.dtype)
+        if not no_compare:
+            show_comparison(comparison, dtype, request.label)
         before, after = output.megabytes(float_bytes), output.megabytes(saved_bytes)
         output.show(f"Wrote {folder}: {after}, from {before} in {dtype}")
-    else:
-        show_comparison(comparison, dtype, recipe.label)
-    if (
-        comparison.sides["quantized"].get("kl", 0) > _NOTICEABLE_KL
-        and not recipe.fitting.calibrates
-    ):
+    if comparison.sides["quantized"].get("kl", 0) > _NOTICEABLE_KL and not request.calibrates:
         output.note("To get closer to the float model, add --calibration FILE or --self-calibrate.")
 
 
-def _stream(source: Source, recipe: Recipe, folder: Path, workers: Workers) -> tuple[int, int]:
+def _stream(source: Source, request: Request, folder: Path, workers: Workers) -> tuple[int, int]:
     """Write the checkpoint without ever holding the model. Returns its sizes before and after."""
     step = output.step if workers.is_leader else output.silent_step
     with step(f"Reading {source.name}"):
-        subject, files = pretrained.load_deferred(source, recipe.dtype)
+        subject, files = pretrained.load_deferred(source, request.dtype)
     float_bytes = bl.report(subject.model).nbytes
-    job = Job(
-        subject.model, recipe.scheme, recipe.layers, source.config, files, _extras(subject, source)
-    )
-    with step(f"Quantizing to {recipe.label} in {folder}", counting="shards") as progress:
+    job = Job(subject.model, request.recipe, source.config, files, _extras(subject, source))
+    with step(f"Quantizing to {request.label} in {folder}", counting="shards") as progress:
         job.run(folder, workers, partial(progress, ""))
     return float_bytes, bl.report(subject.model).nbytes
 
 
 def _write_from_memory(
-    source: Source, recipe: Recipe, folder: Path, workers: Workers
+    source: Source, request: Request, folder: Path, workers: Workers
 ) -> tuple[int, int]:
     """As `_stream`, for what has to run or weigh the whole model."""
     if workers.count > 1:
         raise ValueError("calibration, --budget and --max-error need a single process")
     require_empty(folder)
-    subject = recipe.load(source)
+    subject = request.load(source)
     float_bytes = bl.report(subject.model).nbytes
-    recipe.apply(subject)
+    request.apply(subject)
     with output.step(f"Saving to {folder}"):
         bl.save(subject.model, folder, extras=_extras(subject, source))
     return float_bytes, bl.report(subject.model).nbytes
@@ -134,9 +111,9 @@ def _extras(subject: Pretrained, source: Source) -> list[Any]:
     return [extra for extra in (subject.preprocessor, SentenceModules(source)) if extra is not None]
 
 
-def _load_both(source: Source, recipe: Recipe, folder: Path) -> tuple[Pretrained, Any]:
+def _load_both(source: Source, request: Request, folder: Path) -> tuple[Pretrained, Any]:
     with warnings.catch_warnings(action="ignore"):  # they were given when it was first read
-        original = pretrained.load(source, recipe.dtype)
+        original = pretrained.load(source, request.dtype)
     return original, bl.load(folder, trust_remote_code=source.trust_remote_code)
 
 

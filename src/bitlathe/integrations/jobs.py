@@ -10,13 +10,12 @@ from typing import Any
 from torch import nn
 
 import bitlathe
-from bitlathe.formats.scheme import Scheme
 from bitlathe.integrations.workers import Workers
 from bitlathe.models.checkpoints.saving import Extra
 from bitlathe.models.checkpoints.streaming import quantize_later, save_outline
 from bitlathe.models.checkpoints.tensor_files import Pending
 from bitlathe.models.checkpoints.unfinished import Unfinished, total_bytes
-from bitlathe.models.recipe import Layers, Recipe
+from bitlathe.models.recipe import Recipe
 
 SHARD_BYTES = 512 << 20  # about the most that a kill loses, for each worker
 _WEIGHT_FILES = "other or changed weight files"
@@ -25,17 +24,15 @@ _WEIGHT_FILES = "other or changed weight files"
 @dataclass(frozen=True)
 class Job:
     model: nn.Module  # it is used up. Its weights may be deferred
-    scheme: Scheme
-    layers: Layers
+    recipe: Recipe
     config: Mapping[str, Any]  # of the source
     files: Sequence[Path]  # the source's weights
     extras: Iterable[Extra] = ()
 
     def run(self, folder: Path, workers: Workers, progress: Callable[[int, int], None]) -> None:
         """`progress` hears how many shards are finished, and of how many."""
-        recipe = Recipe.of(self.scheme, self.layers)
-        identity = self._identity(recipe)
-        state = quantize_later(self.model, recipe)
+        identity = self._identity()
+        state = quantize_later(self.model, self.recipe)
         # Machines may each have their own copy of the source, written at another time.
         shared = workers.each(lambda: identity | {_WEIGHT_FILES: None})
         if any(other != shared[0] for other in shared):
@@ -52,14 +49,14 @@ class Job:
             shards = _divide(weights, {name: state[keys[name]] for name in keys}, len(self.files))
             _write_shards(output, shards, workers, progress)
             workers.leader(partial(output.finish, weights, shards))
-        except Exception as error:
+        except BaseException as error:  # Ctrl-C too
             # Bad weights fail again on every run. Otherwise what is finished is worth keeping.
             progressed = resuming or any((folder / shard).exists() for shard in shards)
             if workers.is_leader and (not progressed or (shards and isinstance(error, ValueError))):
                 output.abandon(list(shards), keep_folder=had_folder)
             raise
 
-    def _identity(self, recipe: Recipe) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         """All that the result depends on, each under the words for a difference in it."""
         types = sorted({str(parameter.dtype) for parameter in self.model.parameters()})
         stamps = {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files}
@@ -67,7 +64,7 @@ class Job:
             "another version of bitlathe": bitlathe.__version__,
             "another source model": dict(self.config),
             _WEIGHT_FILES: sorted(stamps),
-            "other options": [recipe.to_json(), types],
+            "other options": [self.recipe.to_json(), types],
         }
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from bitlathe.integrations.extras import require
 from bitlathe.models.recipe import Recipe
 
 
@@ -28,6 +28,9 @@ class LazyLibrary:
     def adapter(self) -> str:
         return f"{__package__}.{self.name}"
 
+    def require(self) -> Any:
+        return require(self.name, self.extra)
+
     def owns(self, module: nn.Module) -> bool:
         path, _, name = f"{self.name}.{self.base_class}".rpartition(".")
         return isinstance(module, getattr(sys.modules.get(path), name, ()))
@@ -41,10 +44,7 @@ class LazyLibrary:
     def load(
         self, folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object
     ) -> nn.Module:
-        if find_spec(self.name) is None:
-            raise ImportError(
-                f"{folder} holds a {self.name} model: pip install 'bitlathe[{self.extra}]'"
-            )
+        self.require()
         model: nn.Module = import_module(self.adapter).load(folder, config, trust_remote_code, mesh)
         return model
 

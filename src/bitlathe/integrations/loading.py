@@ -1,7 +1,7 @@
 """What both libraries need while `from_pretrained` fills a skeleton, one tensor at a time."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from bitlathe.models.convert import note_reasons, quantize_site, warn_if_mostly_
 from bitlathe.models.recipe import Recipe, decide, obstacle
 from bitlathe.models.report import sizes
 from bitlathe.models.sites import Site, adapt, find_sites
+from bitlathe.models.wording import first_and_more
 from bitlathe.nn._hooks import quantized_parameters
 
 
@@ -31,14 +32,12 @@ class Loading:
         self._sharding = None if mesh is None else Sharding(model, mesh)
         sites = find_sites(model)
         self._drop_ingredients(sites)
-        self._decisions = None
-        if recipe is not None:
-            self._decisions = list(zip(sites, decide(model, sites, recipe), strict=True))
-        choices: Sequence[tuple[Site, Scheme | str | None]]
-        choices = self._decisions or [(site, None) for site in sites if not obstacle(site)]
+        self._decisions = None if recipe is None else decide(model, recipe)
+        choices: Mapping[Site, Scheme | str | None]
+        choices = self._decisions or {site: None for site in sites if not obstacle(site)}
         self._sites = {
             place.key: (site, choice)
-            for site, choice in choices
+            for site, choice in choices.items()
             if not isinstance(choice, str)
             for place in site.places
         }
@@ -50,7 +49,7 @@ class Loading:
             if place.key in self._stored and place.attribute not in place.module._parameters:
                 site.assign(nn.Parameter(torch.empty_like(place.value(), device="meta")))
 
-    def keys(self) -> list[str]:
+    def weight_keys(self) -> list[str]:
         """Of the weights that may end up quantized."""
         return list(self._sites)
 
@@ -84,18 +83,16 @@ class Loading:
         if self._decisions is None:
             note_stored_floats(self._model)
             return
-        decisions = []
-        for site, choice in self._decisions:
+        for site, choice in self._decisions.items():
+            if isinstance(choice, str):
+                continue
             place = site.main
-            if isinstance(choice, Scheme) and place.attribute not in place.module._parameters:
-                site.assign(quantize_site(site, place.value(), choice))  # it is computed
-            elif isinstance(choice, Scheme) and place.attribute not in quantized_parameters(
-                place.module
-            ):
-                choice = "it is new, so it is left to be trained"
-            decisions.append((site, choice))
-        note_reasons(decisions)
-        warn_if_mostly_float(decisions)
+            if place.attribute not in place.module._parameters:  # it is computed
+                site.assign(quantize_site(site, place.value(), choice))
+            elif place.attribute not in quantized_parameters(place.module):
+                self._decisions[site] = "it is new, so it is left to be trained"
+        note_reasons(self._decisions)
+        warn_if_mostly_float(self._decisions)
 
 
 def correct_footprint(model: nn.Module) -> None:
@@ -134,5 +131,4 @@ def require_complete(folder: Path, found: Mapping[str, Any]) -> None:
         raise ValueError(f"cannot load {key}: size mismatch: {list(stored)} is not {list(needed)}")
     for problem, words in (("missing_keys", "is missing"), ("unexpected_keys", "has a stray")):
         if keys := sorted(found[problem]):
-            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            raise ValueError(f"the checkpoint in {folder} {words} {keys[0]}{more}")
+            raise ValueError(f"the checkpoint in {folder} {words} {first_and_more(keys)}")

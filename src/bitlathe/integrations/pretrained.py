@@ -15,6 +15,7 @@ from bitlathe.integrations.deferring import deferring
 from bitlathe.integrations.extras import require
 from bitlathe.integrations.source import Source
 from bitlathe.jit.settings import verbose
+from bitlathe.models.wording import first_and_more
 
 # Given none of these, transformers makes up a tokenizer with an empty vocabulary.
 _PREPROCESSOR_FILES = ("tokenizer*", "vocab*", "*.model", "*processor_config.json")
@@ -66,7 +67,7 @@ def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = Tru
     library.utils.logging.disable_progress_bar()
     if not diffusion:
         _require_trust(library, source)
-    if source.is_checkpoint:
+    if source.is_checkpoint and source.is_folder:
         model = bl.load(source.name, trust_remote_code=source.trust_remote_code)
     elif diffusion:
         model = _load_weights(_diffusers_class(library, source), source, torch_dtype=dtype)
@@ -139,8 +140,7 @@ def _load_weights(model_class: Any, source: Source, **options: Any) -> Any:
             f"but config.json asks for {list(expected)}"
         )
     if missing := sorted(found["missing_keys"]):
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        warnings.warn(f"{source.name} lacks {missing[0]}{more}: left random", stacklevel=2)
+        warnings.warn(f"{source.name} lacks {first_and_more(missing)}: left random", stacklevel=2)
     return model
 
 

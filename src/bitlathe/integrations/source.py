@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bitlathe.integrations.extras import require
-from bitlathe.models.checkpoints.folders import METHOD
+from bitlathe.integrations.sdnq import checkpoint as sdnq
+from bitlathe.models.checkpoints.folders import METHOD, read_json, require_finished
 
 _SENTENCE_MODULES = "modules.json"
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
@@ -23,12 +24,9 @@ class Source:
     def find(cls, name: str, trust_remote_code: bool = False) -> "Source":
         """Read the model's configuration, and none of its weights."""
         path = _local_config(Path(name)) if _is_path(name) else _hub_config(name)
-        try:
-            config = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(config, dict):
-            raise ValueError(f"{path} is not a model's configuration")
+        config = read_json(path)
+        if (settings := path.with_name(sdnq.SETTINGS)).is_file():
+            config.setdefault("quantization_config", read_json(settings))
         return cls(name, config, trust_remote_code)
 
     @property
@@ -37,7 +35,8 @@ class Source:
 
     @property
     def is_checkpoint(self) -> bool:
-        return self.is_folder and self.quantized_by == METHOD
+        """Whether it is quantized in a way that bitlathe reads."""
+        return self.quantized_by == METHOD or (self.is_folder and self.quantized_by == sdnq.METHOD)
 
     @property
     def quantized_by(self) -> str | None:
@@ -97,6 +96,7 @@ def _local_config(folder: Path) -> Path:
         raise FileNotFoundError(f"model not found: there is no folder {folder}")
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; name the folder that holds the model")
+    require_finished(folder)
     if (folder / "config.json").is_file():
         return folder / "config.json"
     if parts := sorted(str(config.parent) for config in folder.glob("*/config.json")):

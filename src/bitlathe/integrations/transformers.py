@@ -110,7 +110,8 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
                 "bitlathe.load(folder, device_mesh=mesh)"
             )
         model._resolve_parallel_plans = lambda _: ({}, {}, {})
-        return init_device_mesh(torch._C._get_accelerator().type, (ranks,))
+        device = torch._C._get_accelerator().type
+        return init_device_mesh("cpu" if device == "mps" else device, (ranks,))  # mps has no mesh
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:
         if self.pre_quantized or self._conversion is None:
@@ -126,7 +127,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
 
         if not self.pre_quantized or self._conversion is None:
             return conversions
-        names = sorted({key.rpartition(".")[2] for key in self._conversion.loading.keys()})  # noqa: SIM118
+        names = sorted({key.rpartition(".")[2] for key in self._conversion.loading.weight_keys()})
         steps: Any = [self._conversion]
         ours = [WeightConverter(f"{re.escape(name)}$", name, steps) for name in names]
         return [step for step in conversions if not isinstance(step, WeightConverter)] + ours

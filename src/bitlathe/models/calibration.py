@@ -21,6 +21,7 @@ from bitlathe.fit.inputs import Inputs, bytes_for
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.models.sites import Site
 from bitlathe.models.watching import Watched, Watching
+from bitlathe.models.wording import first_and_more, trying_to
 from bitlathe.nn._recurrent_stack import FusedRecurrence
 from bitlathe.nn._weight import QuantizedWeight
 
@@ -98,9 +99,9 @@ def calibrated(
             keeps_static = inputs is not None or isinstance(site.main.value(), QuantizedWeight)
             yield site, scheme if keeps_static else replace(scheme, static=False), inputs
     if unseen:
-        more = f" and {len(unseen) - 1} more" if unseen[1:] else ""
         warnings.warn(
-            f"calibration saw no inputs for {unseen[0]}{more}: quantized without it", stacklevel=4
+            f"calibration saw no inputs for {first_and_more(unseen)}: quantized without it",
+            stacklevel=4,
         )
 
 
@@ -146,13 +147,11 @@ class _Recorder:
 
 
 def _add(site: Site, inputs: Inputs, rows: Tensor) -> None:
-    try:
+    with trying_to("calibrate", site.main.name):
         if rows.shape[1] == site.arrangement().stored[-1]:
             inputs.add(rows)
         else:
             inputs.widen_range(rows)
-    except ValueError as error:
-        raise ValueError(f"cannot calibrate {site.main.name}: {error}") from None
 
 
 def _blank_inputs(site: Site, scheme: Scheme) -> list[Inputs]:
@@ -162,9 +161,7 @@ def _blank_inputs(site: Site, scheme: Scheme) -> list[Inputs]:
 
 def _can_use_inputs(site: Site) -> bool:
     """Feedback trades single weights' accuracy for that of products, which would hurt a lookup."""
-    value = site.main.value()
-    has_floats = not (isinstance(value, QuantizedWeight) or value.is_meta)
-    return has_floats and not any(place.kind.lookup for place in site.places)
+    return site.has_floats() and not any(place.kind.lookup for place in site.places)
 
 
 def _blocks(jobs: Sequence[Job], allowance: float) -> Iterator[list[Job]]:

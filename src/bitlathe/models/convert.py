@@ -20,15 +20,15 @@ from bitlathe.models.calibration import (
 )
 from bitlathe.models.kinds import SWAPS
 from bitlathe.models.libraries import library_models
-from bitlathe.models.recipe import BY_REQUEST, Layers, Recipe, decide
+from bitlathe.models.recipe import BY_REQUEST, Decisions, Layers, Recipe, decide
 from bitlathe.models.sites import Site, adapt, find_sites
 from bitlathe.models.widths import Goal
+from bitlathe.models.wording import trying_to
 from bitlathe.nn._hooks import remove_hooks
 from bitlathe.nn._weight import QuantizedWeight, quantize_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 Progress = Callable[[str, int, int], None]  # the layer just done, its number, and of how many
-Decisions = list[tuple[Site, Scheme | str]]  # a scheme, or the reason to stay float
 
 REASONS = "_bitlathe_reasons"  # on a module: why each of its weights stayed float
 
@@ -45,7 +45,7 @@ def quantize(
 ) -> Model:
     """Quantize the model's weights in place, and return it. If this fails, nothing has changed.
 
-    A bare `Linear` or `Embedding` is left as it is, and its replacement is returned.
+    A bare layer, such as one `Linear`, is left as it is, and its replacement is returned.
 
     Args:
         scheme: For every layer. Under 8 bits, embeddings and the output head get int8 instead.
@@ -61,9 +61,7 @@ def quantize(
     recipe, goal = Recipe.of(scheme, layers), Goal.of(budget, max_error)
     batches = None if calibration is None else as_batches(calibration)
     model = detached_if_bare(model)
-    sites = find_sites(model)
-    choices = dict(zip(sites, decide(model, sites, recipe), strict=True))
-    decisions = list(goal.pursue(model, recipe, choices, batches).items())
+    decisions = goal.pursue(model, recipe, decide(model, recipe), batches)
     carry_out(decisions, progress, partial(calibrated, model, batches))
     settle(model, recipe)
     return model
@@ -73,7 +71,7 @@ def carry_out(
     decisions: Decisions, progress: Progress | None = None, calibrate: Calibrator = uncalibrated
 ) -> None:
     """Quantize every weight first and put them in place last, so that a failure changes nothing."""
-    work = [(site, choice) for site, choice in decisions if isinstance(choice, Scheme)]
+    work = [(site, choice) for site, choice in decisions.items() if isinstance(choice, Scheme)]
 
     weights = []
     for site, choice, inputs in calibrate(work):
@@ -109,7 +107,7 @@ def quantize_site(
     site: Site, value: Tensor, scheme: Scheme, inputs: list[Inputs] | None = None
 ) -> QuantizedWeight:
     """Quantize `value` as the weight of `site`. Errors name the layer."""
-    try:
+    with trying_to("quantize", site.main.name):
         if isinstance(value, QuantizedWeight):
             if value._qweight.scheme == scheme:
                 return value
@@ -123,19 +121,17 @@ def quantize_site(
             needed = list(site.arrangement().shape)
             raise ValueError(f"size mismatch: its weight is {list(value.shape)}, not {needed}")
         return quantize_weight(value, scheme, site.arrangement(), inputs)
-    except ValueError as error:
-        raise ValueError(f"cannot quantize {site.main.name}: {error}") from None
 
 
 def note_reasons(decisions: Decisions) -> None:
-    for site, choice in decisions:
+    for site, choice in decisions.items():
         if isinstance(choice, str):
             vars(site.main.module).setdefault(REASONS, {})[site.main.attribute] = choice
 
 
 def warn_if_mostly_float(decisions: Decisions) -> None:
     left, total = {}, 0
-    for site, choice in decisions:
+    for site, choice in decisions.items():
         value = site.main.value()
         if choice != BY_REQUEST and not nn.parameter.is_lazy(value):
             total += value.numel()
@@ -149,7 +145,7 @@ def warn_if_mostly_float(decisions: Decisions) -> None:
             f"{left[largest][1]}. bitlathe.report(model) gives every reason.",
             stacklevel=4,
         )
-    elif not total and not any(choice == BY_REQUEST for _, choice in decisions):
+    elif not total and BY_REQUEST not in decisions.values():
         warnings.warn("the model stayed float: it has no weights to quantize", stacklevel=4)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.scheme import Scheme
-from bitlathe.models.convert import Decisions, Model, carry_out, detached_if_bare, settle
+from bitlathe.models.convert import Model, carry_out, detached_if_bare, settle
 from bitlathe.models.kinds import OTHER
-from bitlathe.models.recipe import BY_REQUEST, Recipe, default_skip, obstacle
+from bitlathe.models.recipe import BY_REQUEST, Decisions, Recipe, default_skip, obstacle
 from bitlathe.models.sites import Place, Site, find_sites
 
 _SCHEMES = {
@@ -50,14 +49,14 @@ def quantize_dynamic(
             raise ValueError(f"mapping cannot turn {ours.__name__} into a class of your own")
     model = detached_if_bare(model) if inplace else copy.deepcopy(model)
 
-    decisions: Decisions = []
+    decisions: Decisions = {}
     for site in find_sites(model):
         # As in torch, a tie is broken if only one side is asked for.
         chosen = {place: _scheme_for(model, place, spec, mapping) for place in site.places}
         for scheme in dict.fromkeys(chosen.values()):
             part = Site(tuple(place for place in site.places if chosen[place] == scheme))
             unknown = default_skip(part) if part.main.kind is OTHER else None
-            decisions.append((part, obstacle(part) or unknown or scheme if scheme else BY_REQUEST))
+            decisions[part] = (obstacle(part) or unknown or scheme) if scheme else BY_REQUEST
     carry_out(decisions)
     settle(model, Recipe(next(filter(None, spec.values()), Scheme())))
     return model.eval()
@@ -88,7 +87,7 @@ def _scheme_for(
     """A module inherits its parent's choice; its own type overrides that, and its name both."""
     layer_type = type_before_parametrizations(place.module)
     scheme = None
-    for path in ("", *accumulate(place.path.split("."), "{}.{}".format)):
+    for path in ("", *place.holders):
         by_type = spec.get(type_before_parametrizations(model.get_submodule(path)), scheme)
         scheme = spec.get(path, by_type)
     if mapping is not None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,10 +15,11 @@ from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.models.checkpoints.deferred import Deferred
 from bitlathe.models.kinds import OTHER
-from bitlathe.models.sites import Place, Site
+from bitlathe.models.sites import Place, Site, find_sites
 from bitlathe.nn._weight import QuantizedWeight
 
 Layers = Mapping[str, Scheme | str | None]
+Decisions = dict[Site, Scheme | str]  # a scheme, or the reason to stay float
 
 # Under either of these, padding and scales eat the saving.
 FEWEST_WEIGHTS = 1024
@@ -58,24 +58,24 @@ class Recipe:
             raise ValueError(f"the quantization config is damaged: {error!r}") from error
 
 
-def decide(model: nn.Module, sites: list[Site], recipe: Recipe) -> list[Scheme | str]:
-    """For each site, its scheme or the reason that it stays float."""
+def decide(model: nn.Module, recipe: Recipe) -> Decisions:
+    sites = find_sites(model)
     _check_patterns(model, sites, recipe)
     heads = output_heads(model, sites)
     bare = not any(place.path and place.kind is not OTHER for s in sites for place in s.places)
     bare = bare or isinstance(model, nn.MultiheadAttention)
-    decisions: list[Scheme | str] = []
+    decisions: Decisions = {}
     for site in sites:
         pattern = pattern_for(site, recipe)
         if pattern is not None:
             scheme = recipe.layers[pattern]
-            decisions.append(BY_REQUEST if scheme is None else obstacle(site) or scheme)
+            decisions[site] = BY_REQUEST if scheme is None else obstacle(site) or scheme
         elif reason := obstacle(site) or default_skip(site, bare=bare):
-            decisions.append(reason)
+            decisions[site] = reason
         elif any(place.kind.lookup or place.module in heads for place in site.places):
-            decisions.append(_at_least_8_bits(recipe.scheme))
+            decisions[site] = _at_least_8_bits(recipe.scheme)
         else:
-            decisions.append(recipe.scheme)
+            decisions[site] = recipe.scheme
     return decisions
 
 
@@ -109,12 +109,7 @@ def default_skip(site: Site, *, bare: bool = False) -> str | None:
 
 def _names(pattern: str, place: Place) -> bool:
     """A pattern names a layer through any module that holds it. Other weights need their key."""
-    return fnmatchcase(place.key, pattern) or _names_a_module(pattern, place)
-
-
-def _names_a_module(pattern: str, place: Place) -> bool:
-    paths = accumulate(place.path.split("."), "{}.{}".format)
-    return any(fnmatchcase(path, pattern) for path in paths)
+    return any(fnmatchcase(name, pattern) for name in (place.key, *place.holders))
 
 
 def _applies(pattern: str, scheme: Scheme | None, place: Place) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
@@ -10,7 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from bitlathe.models.computed import computed_weights
 from bitlathe.models.kinds import ALSO_FLOAT, OTHER, SWAPS, Kind, weight_kinds
 from bitlathe.nn._hooks import add_hooks, quantized_parameters, relist_parameters, remove_hooks
-from bitlathe.nn._weight import Arrangement
+from bitlathe.nn._weight import Arrangement, QuantizedWeight
 
 _SWAPPED = "_bitlathe_swapped"  # on a module that was torch's before it was quantized
 
@@ -32,6 +33,11 @@ class Place:
     def name(self) -> str:
         """The module's name stands for its `weight`."""
         return self.path if self.path and self.attribute == "weight" else self.key
+
+    @property
+    def holders(self) -> list[str]:
+        """The paths of the modules around the weight, outermost first."""
+        return list(accumulate(self.path.split("."), "{}.{}".format))
 
     def value(self) -> Tensor:
         parameters = self.module._parameters  # TorchScript's have no `get`
@@ -64,6 +70,10 @@ class Site:
     @cached_property
     def main(self) -> Place:
         return next((place for place in self.places if place.kind is not OTHER), self.places[0])
+
+    def has_floats(self) -> bool:
+        value = self.main.value()
+        return not (isinstance(value, QuantizedWeight) or value.is_meta)
 
     def arrangement(self) -> Arrangement:
         return self.main.kind.arrange(self.main.module, tuple(self.main.value().shape))

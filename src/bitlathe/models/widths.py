@@ -14,11 +14,10 @@ from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.models import sensitivity
 from bitlathe.models.calibration import Batch
-from bitlathe.models.recipe import Recipe, output_heads, pattern_for
+from bitlathe.models.recipe import Decisions, Recipe, output_heads, pattern_for
 from bitlathe.models.sites import Site
+from bitlathe.models.wording import trying_to
 from bitlathe.nn._weight import Arrangement, QuantizedWeight, quantize_weight
-
-Choices = dict[Site, Scheme | str]  # a scheme, or the reason to stay float
 
 WIDTHS = (2, 3, 4, 5, 6, 8)  # with their groups' scales, 7 bits take the room of 8
 _SAMPLE = 1 << 15  # weights, in whole rows, on which a width's error is estimated
@@ -42,15 +41,15 @@ class Goal:
         return cls(None if budget is None else _parse_size(budget), max_error)
 
     def pursue(
-        self, model: nn.Module, recipe: Recipe, choices: Choices, batches: Sequence[Batch] | None
-    ) -> Choices:
+        self, model: nn.Module, recipe: Recipe, choices: Decisions, batches: Sequence[Batch] | None
+    ) -> Decisions:
         """`choices`, with new widths for the weights that `layers` does not name."""
         free = [
             site
             for site, choice in choices.items()
             if isinstance(choice, Scheme)
             and pattern_for(site, recipe) is None
-            and _has_floats(site)
+            and site.has_floats()
         ]
         if self.budget is not None:
             return choices | _within_budget(
@@ -69,10 +68,6 @@ def _parse_size(size: float | str) -> int:
     if parts is None or not 1 <= float(parts[1]) * _UNITS[parts[2] or ""] < math.inf:
         raise ValueError(f"a budget is a number of bytes or a size such as '80MB', not {size!r}")
     return int(float(parts[1]) * _UNITS[parts[2] or ""])
-
-
-def _has_floats(site: Site) -> bool:
-    return not (isinstance(site.main.value(), QuantizedWeight) or site.main.value().is_meta)
 
 
 def _bits(scheme: Scheme) -> int:
@@ -94,12 +89,10 @@ def _error(site: Site, scheme: Scheme, *, sampled: bool) -> float:
     stored = site.arrangement().to_stored(site.main.value().detach())
     if sampled and not scheme.svd_rank:  # a few rows would be all low-rank term
         stored = stored.flatten(0, -2)[:: max(1, stored.numel() // _SAMPLE)]
-    try:
+    with trying_to("quantize", site.main.name):
         weight = quantize_weight(
             stored, replace(scheme, static=False), Arrangement.of(stored.shape)
         )
-    except ValueError as error:
-        raise ValueError(f"cannot quantize {site.main.name}: {error}") from None
     return weight._error or 0.0
 
 
@@ -116,11 +109,11 @@ def _within_error(site: Site, scheme: Scheme, usual: Scheme | str, limit: float)
 def _within_budget(
     model: nn.Module,
     scheme: Scheme,
-    choices: Choices,
+    choices: Decisions,
     free: list[Site],
     budget: int,
     batches: Sequence[Batch] | None,
-) -> Choices:
+) -> Decisions:
     """Start narrowest, and keep taking the step that saves the most loss for each byte."""
     ladder = _ladder(scheme)
     smallest = _model_bytes(model, choices | dict.fromkeys(free, ladder[0]))
@@ -180,7 +173,7 @@ def _bytes(site: Site, scheme: Scheme) -> int:
     return Panels(weight_format(scheme, shape), shape).nbytes + _HEADER_BYTES
 
 
-def _model_bytes(model: nn.Module, choices: Choices) -> int:
+def _model_bytes(model: nn.Module, choices: Decisions) -> int:
     """At least what the model will take, in memory or in its checkpoint's weight files."""
     tensors = [t for t in model.state_dict(keep_vars=True).values() if isinstance(t, Tensor)]
     sizes = {id(tensor): _held(tensor) for tensor in tensors}

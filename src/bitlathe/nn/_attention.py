@@ -62,9 +62,8 @@ def _fused_encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> 
     norm1, norm2, up, down, (mask, mask_type) = (arguments[i : i + 2] for i in range(7, 17, 2))
 
     def attend(x: Tensor) -> Any:
-        return _fused_attention(x, x, x, width, heads, *projections, mask, False, True, mask_type)[
-            0
-        ]
+        out, _ = _fused_attention(x, x, x, width, heads, *projections, mask, False, True, mask_type)
+        return out
 
     def feed(x: Tensor) -> Tensor:
         activation = functional.gelu if gelu else functional.relu

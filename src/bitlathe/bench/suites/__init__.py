@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from bitlathe.bench.results import Result
+from bitlathe.integrations.pretrained import Pretrained, load
+from bitlathe.integrations.source import Source
 
 SCHEMES = ("int8", "int4")
 
@@ -18,6 +20,12 @@ class Options:
     model: str | None = None  # a hub name or folder, in place of the suite's own
     patience: float = 1.0  # multiplies the time spent on each measurement
     step: Callable[[str], AbstractContextManager[object]] = nullcontext  # announces a long wait
+
+    def float_model(self, usual: str, *, head: bool = True) -> Pretrained:
+        """The model that the user named, or else the suite's usual one."""
+        source = Source.find(self.model or usual)
+        source.require_float()
+        return load(source, head=head)
 
 
 def names() -> list[str]:

@@ -9,8 +9,6 @@ from bitlathe.bench import language, peers
 from bitlathe.bench.results import MILLISECONDS, Result
 from bitlathe.bench.samples import forward
 from bitlathe.bench.suites import SCHEMES, Options
-from bitlathe.integrations import pretrained
-from bitlathe.integrations.source import Source
 
 MODEL = "google-bert/bert-base-uncased"
 
@@ -28,14 +26,12 @@ class _HiddenStates(nn.Module):
 
 
 def run(options: Options) -> Iterator[Result]:
-    source = Source.find(options.model or MODEL)
-    source.require_float()
-    subject = pretrained.load(source, head=False)
+    subject, title = options.float_model(MODEL, head=False), options.model or MODEL
     if subject.model.main_input_name != "input_ids" or subject.model.config.is_encoder_decoder:
-        raise ValueError(f"the encoder suite needs a text encoder; {source.name} is not one")
+        raise ValueError(f"the encoder suite needs a text encoder; {title} is not one")
     model, ids = _HiddenStates(subject.model), language.prompt(subject)
     yield peers.race(
-        f"{source.name}, 1 x {ids.numel()}",
+        f"{title}, 1 x {ids.numel()}",
         MILLISECONDS,
         model,
         ids,

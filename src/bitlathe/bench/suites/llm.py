@@ -7,19 +7,15 @@ import bitlathe as bl
 from bitlathe.bench import language, peers
 from bitlathe.bench.results import MEGABYTES, TOKENS_PER_SECOND, Result, against_first
 from bitlathe.bench.suites import SCHEMES, Options
-from bitlathe.integrations import pretrained
-from bitlathe.integrations.source import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 512
 
 
 def run(options: Options) -> Iterator[Result]:
-    source = Source.find(options.model or MODEL)
-    source.require_float()
-    subject = pretrained.load(source)
+    subject, title = options.float_model(MODEL), options.model or MODEL
     if not subject.is_causal:
-        raise ValueError(f"the llm suite needs a causal language model; {source.name} is not one")
+        raise ValueError(f"the llm suite needs a causal language model; {title} is not one")
     ours = {f"bitlathe {scheme}": bl.quantize(subject.twin().model, scheme) for scheme in SCHEMES}
     others, skipped = peers.recruit(
         {"quantize_dynamic": partial(peers.quantize_dynamic, subject.model)}
@@ -29,7 +25,7 @@ def run(options: Options) -> Iterator[Result]:
     sizes = {name: peers.size_in_bytes(model) for name, model in models.items()}
     agreements = language.agreements(models, language.windows(subject, None, TOKENS))
     figures = {name: agreement.figures() for name, agreement in agreements.items()}
-    yield against_first(f"{source.name}, size", MEGABYTES, sizes, figures, skipped)
+    yield against_first(f"{title}, size", MEGABYTES, sizes, figures, skipped)
 
     prompt = language.prompt(subject)
     divergences = {name: {"kl": figures[name]["kl"]} for name in models}

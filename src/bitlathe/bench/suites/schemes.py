@@ -1,25 +1,20 @@
 """A language model's size against its KL in each scheme, beside llama.cpp's formats."""
 
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import bitlathe as bl
-from bitlathe.bench import language, llama_cpp, plots
+from bitlathe.bench import language, llama_cpp
 from bitlathe.bench.accuracy import Agreement
 from bitlathe.bench.calibration import CALIBRATION_TOKENS, text_batches, written_batches
 from bitlathe.bench.peers import Unavailable
 from bitlathe.bench.results import MEGABYTES, Result, against_first
 from bitlathe.bench.suites import Options
-from bitlathe.integrations import pretrained
-from bitlathe.integrations.source import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCORED_TOKENS = 512  # of each of the two texts
@@ -36,7 +31,7 @@ def run(options: Options) -> Iterator[Result]:
 
     Calibration reads another part of that reference: similar to the first, unrelated to the second.
     """
-    subject = pretrained.load(Source.find(options.model or MODEL))
+    subject = options.float_model(MODEL)
     if not subject.is_causal or subject.tokenizer is None:
         raise ValueError("the schemes suite needs a causal language model with its tokenizer")
     topics = import_module("pydoc_data.topics").topics
@@ -56,7 +51,8 @@ def run(options: Options) -> Iterator[Result]:
 
     def score_ours(name: str, scheme: str, **settings: Any) -> None:
         started = perf_counter()
-        model = bl.quantize(subject.twin().model, scheme, **settings)
+        with options.step(f"Quantizing for {name}"):
+            model = bl.quantize(subject.twin().model, scheme, **settings)
         seconds = perf_counter() - started
         score(name, bl.report(model).nbytes, partial(_logits, model), seconds=seconds)
 
@@ -87,20 +83,3 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
 def _peer_logits(peer: llama_cpp.LlamaCpp, ids: Tensor) -> Tensor:
     peer.reset()
     return peer.feed(ids.tolist(), every_position=True)
-
-
-def _draw(path: Path) -> None:
-    """Run the suite, print its figures, and plot them."""
-    plots.require_drawable(path)
-    series: dict[str, dict[str, tuple[float, float]]] = {}
-    with torch.no_grad():
-        (result,) = run(Options())
-    for entry in result.entries[1:]:
-        print(entry.name, f"{entry.value:.1f} MB", entry.figures)
-        family, _, label = entry.name.partition(": ")
-        series.setdefault(family, {})[label] = entry.value, entry.figures["kl"]
-    plots.draw_size_against_kl(series, path)
-
-
-if __name__ == "__main__":
-    _draw(Path(sys.argv[1]))

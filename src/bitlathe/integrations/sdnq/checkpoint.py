@@ -5,38 +5,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bitlathe.integrations.sdnq.layers import PARTS, Layer
 from bitlathe.integrations.sdnq.settings import Settings
 from bitlathe.integrations.sdnq.skeletons import build_skeleton, own_keys
 from bitlathe.models.checkpoints import folders
+from bitlathe.models.checkpoints.tensor_files import Held, Readable, Stored, stored_in
 from bitlathe.models.libraries import Translation
-from bitlathe.models.sites import find_sites
+from bitlathe.models.sites import Site, find_sites
+from bitlathe.models.wording import trying_to
 
-_SETTINGS = "quantization_config.json"
+METHOD = "sdnq"
+SETTINGS = "quantization_config.json"
 
 
 def translate(folder: Path, model: nn.Module | None, trust_remote_code: bool) -> Translation | None:
     config, settings = (
         folders.read_json(path) if path.is_file() else {}
-        for path in (folder / folders.CONFIG, folder / _SETTINGS)
+        for path in (folder / folders.CONFIG, folder / SETTINGS)
     )
     embedded = config.pop("quantization_config", None)
     embedded = embedded if isinstance(embedded, dict) else {}
     method = embedded.get("quant_method", settings.get("quant_method"))
     if method == "sdnq_training":
         raise ValueError(f"{folder} is an sdnq_training checkpoint; convert it for inference first")
-    if method != "sdnq":
+    if method != METHOD:
         return None
-    stored: dict[str, Tensor] = {}
-    for file in folders.weight_files(folder):
-        try:
-            stored |= load_file(file)
-        except SafetensorError as error:
-            raise ValueError(f"{file} is damaged or cut short: {error}") from error
+    stored = stored_in(*folders.weight_files(folder))
     if model is None:
         model = build_skeleton(folder, config, trust_remote_code)
     return model, dict(_Reading(model, settings or embedded, stored).converted())
@@ -46,9 +42,9 @@ def translate(folder: Path, model: nn.Module | None, trust_remote_code: bool) ->
 class _Reading:
     model: nn.Module
     settings: Mapping[str, Any]
-    stored: dict[str, Tensor]  # emptied as it is read
+    stored: dict[str, Stored]  # emptied as it is read
 
-    def converted(self) -> Iterator[tuple[str, Tensor]]:
+    def converted(self) -> Iterator[tuple[str, Readable]]:
         """Every tensor under the model's own key for it. A layer is quantized if it has a scale."""
         sites = {place.key: site for site in find_sites(self.model) for place in site.places}
         keys = own_keys(self.model)
@@ -56,12 +52,14 @@ class _Reading:
             key = keys.get(f"{prefix}weight", f"{prefix}weight")
             if f"{prefix}scale" in self.stored and key in sites:
                 names = [name for name in PARTS if prefix + name in self.stored]
-                parts = {name: self.stored.pop(prefix + name) for name in names}
-                try:
-                    yield key, Layer(sites[key], Settings.of(key, self.settings), parts).converted()
-                except ValueError as error:
-                    raise ValueError(f"cannot load {key}: {error}") from None
-                except (AttributeError, LookupError, RuntimeError, TypeError) as error:
-                    cause = f"its tensors or settings are damaged ({error})"
-                    raise ValueError(f"cannot load {key}: {cause}") from error
+                parts = {name: self.stored.pop(prefix + name).mapped() for name in names}
+                with trying_to("load", key):
+                    data = self._translated(sites[key], key, parts)
+                yield key, Held(data.dtype, data.shape, data)
         yield from ((keys.get(key, key), tensor) for key, tensor in self.stored.items())
+
+    def _translated(self, site: Site, key: str, parts: dict[str, Tensor]) -> Tensor:
+        try:
+            return Layer(site, Settings.of(key, self.settings), parts).converted()
+        except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+            raise ValueError(f"its tensors or settings are damaged ({error})") from error

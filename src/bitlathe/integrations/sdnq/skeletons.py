@@ -1,23 +1,21 @@
 """A library's model without its weights, for checkpoints that the library cannot load itself."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from bitlathe.models.libraries import LIBRARIES, library_of
+from bitlathe.integrations.extras import require
+from bitlathe.models.libraries import library_for, library_of
 
 
 def build_skeleton(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> nn.Module:
     """Its parameters are on the meta device, and its buffers are real."""
-    if not any(library.wrote(config) for library in LIBRARIES):
-        raise ValueError(
-            f"{folder} does not describe its architecture; build the model and pass it as `model=`"
-        )
-    with import_module("accelerate").init_empty_weights(include_buffers=False):
-        if "architectures" not in config:
+    library = library_for(folder, config)
+    library.require()
+    with require("accelerate", "hf").init_empty_weights(include_buffers=False):
+        if library.name == "diffusers":
             return _diffusers_model(config).eval()
         model = _transformers_model(folder, config, trust_remote_code)
     model.tie_weights()  # moving to the meta device made copies

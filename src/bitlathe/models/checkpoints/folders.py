@@ -18,6 +18,7 @@ WEIGHT_NAMES = (WEIGHTS, "diffusion_pytorch_model.safetensors")
 _LARGEST_JSON = 100 << 20
 STAGING = ".bitlathe-partial-"
 WORKSHOP = f"{STAGING}job"  # inside a folder that is being written shard by shard
+JOB = f"{WORKSHOP}/job.json"  # what is being written there
 
 
 def quantization_config(recipe: Recipe) -> dict[str, Any]:
@@ -37,11 +38,15 @@ def recipe_in(fields: Mapping[str, Any]) -> Recipe:
     return Recipe.from_json(fields)
 
 
+def require_finished(folder: Path) -> None:
+    if (folder / WORKSHOP).is_dir() and not (folder / CONFIG).is_file():
+        raise ValueError(f"{folder} is unfinished; repeat the `bitlathe quantize` that began it")
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
-    if not (folder / CONFIG).is_file() and (folder / WORKSHOP).is_dir():
-        raise ValueError(f"{folder} is unfinished; repeat the `bitlathe quantize` that began it")
+    require_finished(folder)
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a bitlathe checkpoint: it has no {CONFIG}")
     config = read_json(folder / CONFIG)
@@ -89,7 +94,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+        raise ValueError(f"{path} is damaged: it is not valid JSON ({error})") from error
     if not isinstance(fields, dict):
         raise ValueError(f"{path} is damaged: it is not a JSON object")
     return fields

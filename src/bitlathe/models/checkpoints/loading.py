@@ -12,11 +12,12 @@ from bitlathe.models.checkpoints import folders
 from bitlathe.models.checkpoints.folders import Folder
 from bitlathe.models.checkpoints.saving import usual_recipe
 from bitlathe.models.checkpoints.sharding import Sharding
-from bitlathe.models.checkpoints.tensor_files import Held, Readable, stored_in
+from bitlathe.models.checkpoints.tensor_files import Readable, stored_in
 from bitlathe.models.convert import REASONS, Model, settle
-from bitlathe.models.libraries import LIBRARIES, TRANSLATORS
+from bitlathe.models.libraries import TRANSLATORS, library_for
 from bitlathe.models.recipe import default_skip, obstacle
 from bitlathe.models.sites import Site, find_sites
+from bitlathe.models.wording import first_and_more, trying_to
 from bitlathe.nn._hooks import relist_parameters
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, weight_from_bytes
 
@@ -61,32 +62,24 @@ def load(
     path = Path(folder)
     for translate in TRANSLATORS:
         if translation := translate(path, model, trust_remote_code):
-            model, tensors = translation
-            held = {key: Held(data.dtype, data.shape, data) for key, data in tensors.items()}
-            _load_into(model, held, None if device_mesh is None else Sharding(model, device_mesh))
+            model, stored = translation
+            _load_into(model, stored, device_mesh)
             settle(model, usual_recipe(model))
             return model
     config = folders.read_config(path)
     recipe = folders.recipe_in(config["quantization_config"])
     stored = stored_in(*folders.weight_files(path))
     if model is not None:
-        _load_into(model, stored, None if device_mesh is None else Sharding(model, device_mesh))
+        _load_into(model, stored, device_mesh)
         settle(model, recipe)
         return model
-    for library in LIBRARIES:
-        if library.wrote(config):
-            return library.load(path, config, trust_remote_code, device_mesh)
-    raise ValueError(
-        f"{path} does not describe its architecture; build the model and pass it as `model=`"
-    )
+    return library_for(path, config).load(path, config, trust_remote_code, device_mesh)
 
 
 def read_site(site: Site, data: Tensor, dtype: torch.dtype | None = None) -> QuantizedWeight:
     """The stored weight of `site`, standing for `dtype` or else the type of the weight there."""
-    try:
+    with trying_to("load", site.main.key):
         weight = weight_from_bytes(data, site.arrangement())
-    except ValueError as error:
-        raise ValueError(f"cannot load {site.main.key}: {error}") from None
     current = site.main.value()
     device = weight.device if current.is_meta else current.device
     return as_parameter(weight._converted(dtype or current.dtype, device))
@@ -100,8 +93,9 @@ def note_stored_floats(model: nn.Module) -> None:
             vars(place.module).setdefault(REASONS, {})[place.attribute] = reason
 
 
-def _load_into(model: nn.Module, stored: Mapping[str, Readable], sharding: Sharding | None) -> None:
+def _load_into(model: nn.Module, stored: Mapping[str, Readable], mesh: object) -> None:
     """Read and check everything, and only then change the model."""
+    sharding = None if mesh is None else Sharding(model, mesh)
     sites = _sites_by_key(model, set(stored))
     state = model.state_dict(keep_vars=True)
     quantized: dict[str, QuantizedWeight] = {}
@@ -158,8 +152,9 @@ def _require_complete(
         spared.update(place.state_keys(state))
     missing = [key for key, value in state.items() if id(value) not in filled and key not in spared]
     if missing:
-        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise ValueError(f"the checkpoint is missing {missing[0]}{more}, which the model needs")
+        raise ValueError(
+            f"the checkpoint is missing {first_and_more(missing)}, which the model needs"
+        )
     for key, buffer in model.named_buffers():
         if buffer.is_meta and id(buffer) not in filled and key not in spared:
             raise ValueError(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import bitlathe.nn
 from bitlathe.formats.slices import covering_columns, read_slice
 from bitlathe.models.sites import adapt, find_sites
+from bitlathe.models.wording import trying_to
 from bitlathe.nn._parallel import ShardedLinear, Split, share_of, summed
 from bitlathe.nn._weight import Arrangement, QuantizedWeight, as_parameter, header_for
 from bitlathe.ops._qweight import QWeight
@@ -57,11 +58,9 @@ class Sharding:
             return False
         blank = self._model.get_parameter(key)
         rows, columns = self._share(path)
-        try:
+        with trying_to("load", key):
             whole = header_for(data, Arrangement.of(blank.shape))
             header, coded = read_slice(data, rows, columns)
-        except ValueError as error:
-            raise ValueError(f"cannot load {key}: {error}") from None
         qweight = QWeight._from_coded(replace(header, dtype=blank.dtype), coded).to(self._device)
         weight = as_parameter(QuantizedWeight(qweight, Arrangement.of(header.shape)))
         self._weights[path] = weight, covering_columns(whole.format, columns, whole.shape[-1])

@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bitlathe.models.checkpoints.folders import CONFIG, STAGING, WEIGHT_NAMES, Folder, is_checkpoint
+from bitlathe.models.checkpoints.folders import (
+    CONFIG,
+    JOB,
+    STAGING,
+    WEIGHT_NAMES,
+    Folder,
+    is_checkpoint,
+)
 
 
 def require_empty(folder: Folder) -> None:
@@ -17,6 +24,10 @@ def require_empty(folder: Folder) -> None:
     path = Path(folder)
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is a file, not a folder")
+    if (path / JOB).is_file():  # repeating that job would write over whatever came here meanwhile
+        raise FileExistsError(
+            f"{path} holds an unfinished `bitlathe quantize`; repeat it, or delete the folder"
+        )
     if path.exists() and _contents(path):
         raise FileExistsError(f"the folder {path} is not empty")
 

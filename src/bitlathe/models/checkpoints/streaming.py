@@ -20,18 +20,17 @@ from bitlathe.models.checkpoints.saving import Extra, save
 from bitlathe.models.checkpoints.tensor_files import Pending, stored_in
 from bitlathe.models.convert import note_reasons, settle, warn_if_mostly_float
 from bitlathe.models.recipe import Recipe, decide
-from bitlathe.models.sites import find_sites
+from bitlathe.models.wording import trying_to
 from bitlathe.nn._weight import Arrangement, QuantizedWeight, as_parameter
 from bitlathe.ops._qweight import QWeight
 
 
 def quantize_later(model: nn.Module, recipe: Recipe) -> dict[str, Pending]:
     """The state that `quantize` would give the model, which is left with empty stand-ins."""
-    sites = find_sites(model)
-    decisions = list(zip(sites, decide(model, sites, recipe), strict=True))
+    decisions = decide(model, recipe)
     warn_if_mostly_float(decisions)
     quantized: dict[int, Pending] = {}
-    for site, scheme in decisions:
+    for site, scheme in decisions.items():
         if isinstance(scheme, Scheme):
             value, arrangement = site.main.value(), site.arrangement()
             format = weight_format(scheme, arrangement.stored)
@@ -80,7 +79,7 @@ def _quantized_chunks(
     name: str, value: Tensor, arrangement: Arrangement, header: Header
 ) -> Iterator[Tensor]:
     one_scale = header.scheme.group_size == "tensor"
-    try:
+    with trying_to("quantize", name):
         parts = (
             [arrangement.to_stored(read(value))]
             if one_scale
@@ -88,8 +87,6 @@ def _quantized_chunks(
         )
         fits = (fit_weight(part, header.format, one_scale=one_scale) for part in parts)
         yield from serialize_in_parts(header, fits)
-    except ValueError as error:
-        raise ValueError(f"cannot quantize {name}: {error}") from None
 
 
 def _parts(value: Tensor, arrangement: Arrangement, header: Header) -> Iterator[Tensor]:

@@ -31,7 +31,7 @@ class Unfinished:
 
     @property
     def _record(self) -> Path:
-        return self._workshop / "job.json"
+        return self.folder / folders.JOB
 
     @property
     def outline(self) -> Path:
