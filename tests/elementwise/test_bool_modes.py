@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import bitlathe as bl
 
@@ -52,3 +53,19 @@ def test_unusual_tensors():
     for y in (negated, torch.nn.Parameter(-x), (-x).as_subclass(Subclass)):
         assert torch.equal(bl.ops.elementwise("lt", x, y), x < 0)
     assert bl.ops.elementwise("isnan", x.to("meta")).is_meta
+
+
+def test_a_repeated_call_notices_all_that_has_changed():
+    x, y = torch.randn(2, 6, 6)
+    negated = torch.complex(y, y).conj().imag
+    for other in (y, y.T, torch.complex(y, y).imag, negated, y[0], y[:, :1], x, y):
+        assert torch.equal(bl.ops.elementwise("lt", x, other), x < other)
+    assert torch.equal(make_fx(lambda *t: bl.ops.elementwise("lt", *t))(x, y)(y, x), y < x)
+    with bl.limit_isa("reference"):
+        assert bl.explain(bl.ops.elementwise, "lt", x, y)[0].target == "reference"
+    for wrong in (y.half(), y.to_sparse(), y.to("meta"), 1):
+        with pytest.raises((ValueError, TypeError)):
+            bl.ops.elementwise("lt", x, wrong)
+    y.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        bl.ops.elementwise("lt", x, y)

@@ -78,8 +78,11 @@ def test_nothing_outside_the_operands_is_touched(input, output, at, isa, monkeyp
         return q
 
     bl.ops._arrays._prepare.cache_clear()
-    empty = torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *a, **k: guarded(empty(*a, **k), at=at))
+    monkeypatch.setattr(
+        bl.ops._arrays,
+        "_empty_strided_cpu",
+        lambda shape, _, dtype: guarded(torch.empty(shape, dtype=dtype), at=at),
+    )
     for columns in (1, 2, 31, 32, 33, 64, 65, 127, 8191, 8193):
         check(output, fenced((3, columns)), fenced((columns,)))
     bl.ops._arrays._prepare.cache_clear()

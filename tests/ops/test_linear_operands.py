@@ -160,3 +160,14 @@ def test_it_compiles_as_one_graph(weight):
     compiled = torch.compile(lambda x, w: linear(x, w, BIAS), fullgraph=True, backend="eager")
     for each in (weight, bl.QWeight.from_float(-FLOATS), bl.QWeight.from_float(FLOATS, "int4")):
         assert torch.equal(compiled(X, each), linear(X, each, BIAS))
+
+
+def test_tracers_see_a_weight_being_dequantized():
+    weight, x = bl.QWeight.from_float(torch.randn(32, 64)), torch.randn(3, 64)
+
+    def product(x):
+        return x @ weight.dequantize().T
+
+    compiled = torch.compile(product, fullgraph=True, backend="eager")
+    for graph in (make_fx(product)(x), compiled):
+        assert torch.equal(graph(x), product(x))

@@ -1,6 +1,7 @@
 """Tensors with one scale and one integer zero point: their code types, and 4-bit storage."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,11 @@ class CodeType:
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Each run of packed codes along the last axis begins on a new byte."""
         return (*shape[:-1], (shape[-1] + 1) // 2) if self.is_packed and shape else shape
+
+    def packed_strides(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """In nibbles, of which a run of odd length ends with an unused one."""
+        padded = (*shape[:-1], *(length + length % 2 for length in shape[-1:]))
+        return tuple(prod(padded[axis + 1 :]) for axis in range(len(shape)))
 
     @property
     def stored_dtype(self) -> torch.dtype:

@@ -140,7 +140,7 @@ class Builder:
 
     def primitive(self, name: str, *operands: Value) -> Value:
         """An operation that targets do in their own way; `targets/portable.py` defines each."""
-        return self.target.primitive(name)(self, *operands)
+        return self.target.primitives[name](self, *operands)
 
     # Control flow
 

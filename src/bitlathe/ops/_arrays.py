@@ -3,31 +3,58 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined,unused-ignore]
 from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
+from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.qtypes import CodeType, Grid
 from bitlathe.kernels.problems.elementwise import (
-    Array,
     Element,
     ElementwiseCall,
     ElementwiseProblem,
+    Grids,
     Layout,
     Shape,
+    is_packed,
 )
 from bitlathe.kernels.reference.elementwise import run_elementwise
 from bitlathe.kernels.tables.elementwise import ELEMENTWISE
-from bitlathe.ops._operands import is_observed
+from bitlathe.ops._operands import PLAIN_CLASSES, has_address, is_observed, require_memory
 
 _Operand = tuple[Element, Shape, Shape, torch.device, type]  # strides follow the shape
 
 
-def element_of(array: Array) -> Element:
-    return array.stored.dtype if array.grid is None else array.grid.codes
+class Array(NamedTuple):
+    """An operand or a result. Packed codes are contiguous; anything else may be strided."""
+
+    stored: Tensor
+    shape: Shape
+    grid: Grid | None = None  # None for a plain tensor
+
+    @property
+    def element(self) -> Element:
+        return self.stored.dtype if self.grid is None else self.grid.codes
+
+
+class Prepared(NamedTuple):
+    choice: Choice
+    call: ElementwiseCall | None  # None for an empty output
+    shape: Shape
+    allocate: Callable[[], Tensor]
+
+    def run(self, inputs: Sequence[Tensor], grids: Grids) -> Tensor:
+        choice, call, _, allocate = self
+        record(choice)
+        out = allocate()
+        if call is not None:
+            call(inputs, out, grids)
+        return out
 
 
 def dense(role: str, tensor: object) -> Tensor:
@@ -47,48 +74,58 @@ def _broadcast(shapes: Sequence[Shape]) -> Shape:
         raise ValueError(f"shapes {listed} do not broadcast") from None
 
 
-def _allocator(output: Element, shape: Shape, device: torch.device) -> Callable[[], Tensor]:
+def _allocator(
+    output: Element, shape: Shape, device: torch.device, *, unseen: bool = False
+) -> Callable[[], Tensor]:
     if isinstance(output, CodeType):
         shape, output = output.stored_shape(shape), output.stored_dtype
+    if unseen and device.type == "cpu":  # Inductor's allocator skips torch's parser and dispatcher
+        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return partial(_empty_strided_cpu, tuple(shape), strides, output)
     return partial(torch.empty, shape, dtype=output, device=device)
 
 
 @lru_cache(maxsize=1024)
 def _prepare(
-    mode: str, output: Element, observed: bool, _isa_limit: str | None, *operands: _Operand
-) -> tuple[Choice, ElementwiseCall | None, Shape, Callable[[], Tensor]]:
-    """The kernel (none for an empty output), the output's shape, and how to allocate it."""
-    elements, shapes, strides, devices, classes = zip(*operands, strict=True)
+    mode: str, output: Element, traced: bool, _isa_limit: str | None, *operands: _Operand
+) -> Prepared:
+    (element, *_), shapes, strides, devices, classes = zip(*operands, strict=True)
     if len(set(devices)) > 1:
         raise ValueError(f"the operands are on {' and '.join(map(str, devices))}")
     place = devices[0].type
-    if observed or not set(classes) <= {Tensor, nn.Parameter}:  # they need torch's own operators
+    if traced or not set(classes) <= set(PLAIN_CLASSES):  # they need torch's own operators
         place += ", traced or subclassed"
     shape = _broadcast(shapes)
     count = prod(shape)
-    problem = ElementwiseProblem(mode, elements[0], output, place, 1 << count.bit_length() >> 1)
+    problem = ElementwiseProblem(mode, element, output, place, 1 << count.bit_length() >> 1)
     choice, kernel = ELEMENTWISE.choose(problem)
-    call = kernel([*map(Layout, shapes, strides)], shape) if count else None
-    return choice, call, shape, _allocator(output, shape, devices[0])
+    steps = map(element.packed_strides, shapes) if is_packed(element) else strides
+    call = kernel([*map(Layout, shapes, steps)], shape) if count else None
+    allocate = _allocator(output, shape, devices[0], unseen=bool(count) and not traced)
+    return Prepared(choice, call, shape, allocate)
+
+
+def prepare(mode: str, inputs: Sequence[Array], output: Element) -> Prepared:
+    """For inputs of one element type."""
+    operands = [
+        (x.element, x.shape, x.stored.stride(), x.stored.device, type(x.stored)) for x in inputs
+    ]
+    prepared = _prepare(mode, output, is_observed(), ISA_LIMIT.get(), *operands)
+    if prepared.choice.target != REFERENCE:
+        for x in inputs:
+            if not has_address(x.stored):
+                require_memory("operand", x.stored)
+    return prepared
 
 
 def apply(mode: str, inputs: Sequence[Array], output: Grid | torch.dtype) -> Array:
-    """A new array with the results of `mode`. The inputs have one element type."""
+    """A new array with the results of `mode`."""
     grid, element = (output, output.codes) if isinstance(output, Grid) else (None, output)
+    stored, shapes, grids = zip(*inputs, strict=True)
     if is_dynamo_compiling():
-        shape = torch.broadcast_shapes(*[array.shape for array in inputs])
-        out = Array(_allocator(element, shape, inputs[0].stored.device)(), shape, grid)
-        run_elementwise(mode, inputs, out)
-        return out
-    operands = [
-        (x.dtype if own is None else own.codes, shape, x.stride(), x.device, type(x))
-        for x, shape, own in inputs
-    ]
-    choice, call, shape, allocate = _prepare(
-        mode, element, is_observed(), ISA_LIMIT.get(), *operands
-    )
-    record(choice)
-    out = Array(allocate(), shape, grid)
-    if call is not None:
-        call(inputs, out)
-    return out
+        shape = torch.broadcast_shapes(*shapes)
+        out = _allocator(element, shape, stored[0].device)()
+        run_elementwise(mode, shapes, stored, out, (*grids, grid))
+        return Array(out, shape, grid)
+    prepared = prepare(mode, inputs, element)
+    return Array(prepared.run(stored, (*grids, grid)), prepared.shape, grid)

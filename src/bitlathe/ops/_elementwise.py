@@ -5,17 +5,19 @@ from typing import overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.kernels.formulas import MODES, PREDICATES, operand_count
-from bitlathe.kernels.problems.elementwise import Array
-from bitlathe.ops._arrays import apply, dense, element_of
+from bitlathe.ops._arrays import Array, Prepared, apply, dense, prepare
+from bitlathe.ops._memo import Memo
 from bitlathe.ops._qtensor import QTensor, QType, grid_of
 
 _OPERAND_COUNTS = {mode: operand_count(formula) for mode, formula in (MODES | PREDICATES).items()}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _COMPARABLE = (*_FLOATS, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_predicates = Memo[Prepared]()
 
 
 @overload
@@ -32,14 +34,18 @@ def elementwise(
     `QTensor`s give a `QTensor` of `out_type`. Plain tensors give a bool tensor, in the modes
     "isnan", "isinf", "eq", "neq", "lt" and "leq". The result is contiguous.
     """
+    if out_type is None and operands and type(mode) is str and not is_dynamo_compiling():
+        prepared = _predicates.recall(mode, operands)
+        if prepared is not None:
+            return prepared.run(operands, ())  # type: ignore[arg-type]
     count = look_up("mode", mode, _OPERAND_COUNTS)
     if len(operands) != count:
         raise ValueError(f"{mode} takes {count} operand{'s' * (count > 1)}, not {len(operands)}")
     inputs = [_as_array(operand) for operand in operands]
-    element = element_of(inputs[0])
+    element = inputs[0].element
     for other in inputs[1:]:
-        if element_of(other) != element:
-            mixed = f"{dtype_name(element)} and {dtype_name(element_of(other))}"
+        if other.element != element:
+            mixed = f"{dtype_name(element)} and {dtype_name(other.element)}"
             raise UnsupportedError(f"the operands of {mode} must have one type, not {mixed}")
     if mode in PREDICATES and (mode not in MODES or isinstance(element, torch.dtype)):
         return _bool_valued(mode, inputs, out_type)
@@ -60,7 +66,7 @@ def _as_array(operand: object) -> Array:
 
 
 def _bool_valued(mode: str, inputs: Sequence[Array], out_type: QType | None) -> Tensor:
-    element, allowed = element_of(inputs[0]), _COMPARABLE if len(inputs) == 2 else _FLOATS
+    element, allowed = inputs[0].element, _COMPARABLE if len(inputs) == 2 else _FLOATS
     if element not in allowed:
         listed = ", ".join(map(dtype_name, allowed))
         raise UnsupportedError(f"{mode} takes tensors of {listed}; not {dtype_name(element)}")
@@ -68,4 +74,8 @@ def _bool_valued(mode: str, inputs: Sequence[Array], out_type: QType | None) -> 
         raise UnsupportedError(
             f"{mode} of plain {dtype_name(element)} tensors gives bools, so it takes no out_type"
         )
-    return apply(mode, inputs, torch.bool).stored
+    if is_dynamo_compiling():
+        return apply(mode, inputs, torch.bool).stored
+    prepared, tensors = prepare(mode, inputs, torch.bool), [x.stored for x in inputs]
+    _predicates.keep(mode, tensors, prepared)
+    return prepared.run(tensors, ())

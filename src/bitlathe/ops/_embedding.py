@@ -17,10 +17,9 @@ from bitlathe.ops._operands import (
     is_plain,
     readable,
     require_device,
-    require_qweight,
     require_tensor,
 )
-from bitlathe.ops._qweight import QWeight
+from bitlathe.ops._qweight import QWeight, require_qweight
 from bitlathe.ops._registry import define, header_of, weight_of
 
 _FEW_INDICES = 48  # Python finds the extremes of so few sooner than torch does

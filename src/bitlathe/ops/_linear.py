@@ -24,10 +24,9 @@ from bitlathe.ops._operands import (
     is_transformed,
     readable,
     require_device,
-    require_qweight,
     require_tensor,
 )
-from bitlathe.ops._qweight import QWeight
+from bitlathe.ops._qweight import QWeight, require_qweight
 from bitlathe.ops._registry import DEQUANTIZE_OP, define, header_of, weight_of
 
 _REMEMBERED_SHAPES = 32  # for each weight

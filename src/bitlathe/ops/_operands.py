@@ -11,17 +11,21 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
-from bitlathe.ops._qweight import QWeight
+PLAIN_CLASSES = (Tensor, Parameter)
+
+
+def has_address(tensor: Tensor) -> bool:
+    """Without memory (meta, or freed by a sharding library), an address is only the offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
 
 
 def is_plain(tensor: Tensor, order: torch.memory_format | None = None) -> bool:
     """Whether the tensor's values lie at its address, contiguous or else in `order`."""
-    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+    if type(tensor) not in PLAIN_CLASSES:
         return False
     try:
-        # Without memory (meta, or freed by a sharding library), an address is only the offset.
         return (
-            tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+            has_address(tensor)
             and (
                 tensor.is_contiguous() or bool(order and tensor.is_contiguous(memory_format=order))
             )
@@ -77,14 +81,6 @@ def autocast(x: Tensor) -> Tensor:
 def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"the {name} must be a tensor, not {type(value).__name__}")
-
-
-def require_qweight(weight: object) -> None:
-    if not isinstance(weight, QWeight):
-        raise TypeError(
-            f"the weight must be a bitlathe.QWeight, not {type(weight).__name__}; "
-            "QWeight.from_float makes one"
-        )
 
 
 def require_device(name: str, tensor: Tensor, device: torch.device) -> None:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.qtypes import CODE_TYPES, CodeType, Grid
-from bitlathe.kernels.problems.elementwise import Array
-from bitlathe.ops._arrays import apply, dense
+from bitlathe.ops._arrays import Array, apply, dense
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST = torch.finfo(torch.float32).max

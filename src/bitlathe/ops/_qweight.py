@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import record
 from bitlathe.fit.inputs import Inputs
@@ -17,6 +18,7 @@ from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES, Coded
 from bitlathe.kernels.problems.linear import LookupProblem
 from bitlathe.kernels.tables.lookup import DEQUANTIZE
+from bitlathe.ops._operands import is_observed
 
 
 class QWeight:
@@ -89,12 +91,11 @@ class QWeight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The float weight, in `dtype` or else the type it was made from."""
-        problem = LookupProblem(self._header.format, dtype or self.dtype, self.device.type)
-        choice, kernel = DEQUANTIZE.choose(problem)
-        record(choice)
-        out = torch.empty(self.shape, dtype=problem.dtype, device=self.device)
-        kernel(self._layout, self._buffer, None, out)
-        return out
+        dtype = dtype or self.dtype
+        if is_dynamo_compiling() or is_observed():
+            out: Tensor = torch.ops.bitlathe.dequantize(self._buffer, self._description, dtype)
+            return out
+        return self._decode(dtype)
 
     def __repr__(self) -> str:
         return f"QWeight({list(self.shape)}, {self._header.format}, {self.nbytes} bytes)"
@@ -112,6 +113,15 @@ class QWeight:
     def _from_canonical(cls, data: Tensor) -> "QWeight":
         return cls._from_coded(*deserialize(data))
 
+    def _decode(self, dtype: torch.dtype) -> Tensor:
+        choice, kernel = DEQUANTIZE.choose(
+            LookupProblem(self._header.format, dtype, self.device.type)
+        )
+        record(choice)
+        out = self._buffer.new_empty(self._header.shape, dtype=dtype)
+        kernel(self._layout, self._buffer, None, out)
+        return out
+
     def _to_canonical(self) -> Tensor:
         return serialize(self._header, self._layout.unpack(self._buffer))
 
@@ -119,3 +129,11 @@ class QWeight:
         """One matrix of a stack, sharing its bytes."""
         buffer = self._buffer.view(self._layout.matrices, -1)[index]
         return QWeight(replace(self._header, shape=self._header.shape[-2:]), buffer)
+
+
+def require_qweight(weight: object) -> None:
+    if not isinstance(weight, QWeight):
+        raise TypeError(
+            f"the weight must be a bitlathe.QWeight, not {type(weight).__name__}; "
+            "QWeight.from_float makes one"
+        )

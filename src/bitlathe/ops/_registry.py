@@ -43,7 +43,7 @@ def weight_of(buffer: Tensor, description: str) -> QWeight:
 
 
 def _dequantize(buffer: Tensor, description: str, dtype: torch.dtype) -> Tensor:
-    return weight_of(buffer, description).dequantize(dtype)
+    return weight_of(buffer, description)._decode(dtype)
 
 
 def _allocate(buffer: Tensor, description: str, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from bitlathe.bench import peers
 from bitlathe.bench.results import MILLISECONDS, Result, against_first
 from bitlathe.bench.suites import Options
 from bitlathe.bench.timing import median_seconds
+from bitlathe.formats.names import dtype_name
 
 ELEMENTS = 4_000_000
 # Scales like these make many near-ties, which are the hardest case for exact rounding.
@@ -24,7 +25,8 @@ TORCH_FLOAT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "log_sum_exp": lambda x, y: torch.logaddexp(x, y, out=x),
 }
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-COMPARED = (*FLOATS, torch.int32, torch.int16, torch.int8)
+COMPARED = (*FLOATS, torch.int32, torch.int16, torch.int8, torch.bool)
+COMPARISONS = {"lt": "lt", "leq": "le", "eq": "eq", "neq": "ne"}  # and torch's names
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -34,10 +36,10 @@ def run(options: Options) -> Iterator[Result]:
     yield from results
     for dtype in COMPARED:
         x, y = ((torch.randn(ELEMENTS) * 30).to(dtype) for _ in range(2))
-        name = str(dtype).removeprefix("torch.")
-        yield _bool_valued(f"lt, {name}", "lt", (x, y), seconds)
+        for mode in COMPARISONS if dtype.itemsize == 1 else ("lt",):  # bytes are the closest race
+            yield _bool_valued(mode, (x, y), seconds)
         for mode in ("isnan", "isinf") if dtype in FLOATS[:2] else ():
-            yield _bool_valued(f"{mode}, {name}", mode, (x,), seconds)
+            yield _bool_valued(mode, (x,), seconds)
 
 
 def _quantized(seconds: float) -> Iterator[Result]:
@@ -74,9 +76,10 @@ def _torch_way(mode: str, *operands: bl.QTensor) -> Callable[[], Tensor]:
     return lambda: quantize(TORCH_FLOAT[mode](x.dequantize(), y.dequantize()), out)
 
 
-def _bool_valued(work: str, mode: str, operands: tuple[Tensor, ...], seconds: float) -> Result:
+def _bool_valued(mode: str, operands: tuple[Tensor, ...], seconds: float) -> Result:
     works = {
-        "torch": partial(getattr(torch, mode), *operands),
+        "torch": partial(getattr(torch, COMPARISONS.get(mode, mode)), *operands),
         "bitlathe": partial(bl.ops.elementwise, mode, *operands),
     }
+    work = f"{mode}, {dtype_name(operands[0].dtype)}"
     return against_first(work, MILLISECONDS, median_seconds(works, seconds))

@@ -49,9 +49,6 @@ class Target:
             **changes,
         )
 
-    def primitive(self, name: str) -> Primitive:
-        return self.primitives[name]
-
     def includes(self, other: "Target") -> bool:
         """Features are named apart on each architecture, so these alone decide."""
         return other.features <= self.features

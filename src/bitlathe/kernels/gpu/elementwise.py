@@ -13,17 +13,20 @@ from operator import mul
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from bitlathe.formats.qtypes import CodeType
+from bitlathe.formats.qtypes import CodeType, Grid
+from bitlathe.kernels.axes import Axis, merged_axes
 from bitlathe.kernels.gpu.expressions import function_of
 from bitlathe.kernels.problems.elementwise import (
-    Array,
     Element,
     ElementwiseCall,
     ElementwiseKernel,
     ElementwiseProblem,
+    Grids,
     Layout,
     Shape,
+    is_packed,
 )
 
 _SPAN = 2048  # outputs for each program
@@ -112,39 +115,17 @@ def _elementwise(
         tl.store(out + index, results, inside)
 
 
-def _is_packed(element: Element) -> bool:
-    return isinstance(element, CodeType) and element.is_packed
+def _axes(layouts: Sequence[Layout], shape: Shape, padded: bool) -> list[Axis]:
+    """Innermost first. A `padded` run gains a place, and so merges with no other axis."""
+    strides = [layout.stretched(len(shape)) for layout in layouts]
+    if not padded:
+        return merged_axes(shape, *strides) or [Axis(1, (1,) * len(strides))]
+    innermost = Axis(shape[-1] + 1, tuple(own[-1] for own in strides))
+    return [innermost, *merged_axes(shape[:-1], *(own[:-1] for own in strides))]
 
 
-def _whole_bytes(shape: Shape) -> Shape:
-    return (*shape[:-1], shape[-1] + shape[-1] % 2)
-
-
-def _strides(layout: Layout, element: Element, rank: int) -> list[int]:
-    """Against the output's axes, innermost first."""
-    shape, strides = layout
-    if _is_packed(element) and shape:
-        strides = tuple(math.prod(_whole_bytes(shape)[axis + 1 :]) for axis in range(len(shape)))
-    own = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-    return [*reversed(own), *[0] * (rank - len(own))]
-
-
-def _merged(
-    sizes: Sequence[int], strides: Sequence[Sequence[int]], keep_first: bool
-) -> list[list[int]]:
-    """Each axis as [size, each operand's stride]. Neighbours that step as one become one."""
-    axes: list[list[int]] = []
-    for size, *steps in zip(sizes, *strides, strict=True):
-        follows = axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]
-        if follows and not (keep_first and len(axes) == 1):
-            axes[-1][0] *= size
-        elif size > 1:
-            axes.append([size, *steps])
-    return axes or [[1] * (1 + len(strides))]
-
-
-def _grid(array: Array) -> tuple[float, int]:
-    return (1.0, 0) if array.grid is None else (array.grid.scale, array.grid.zero_point)
+def _scaling(grid: Grid | None) -> tuple[float, int]:
+    return (1.0, 0) if grid is None else (grid.scale, grid.zero_point)
 
 
 def _range(element: Element) -> tuple[int | None, ...]:
@@ -156,22 +137,25 @@ def _range(element: Element) -> tuple[int | None, ...]:
 def _prepare(
     problem: ElementwiseProblem, layouts: Sequence[Layout], out_shape: Shape
 ) -> ElementwiseCall:
-    exact = tuple(out_shape) or (1,)
-    sizes = _whole_bytes(exact) if _is_packed(problem.output) else exact
-    steps = [_strides(layout, problem.input, len(sizes)) for layout in layouts]
-    shape, *strides = zip(*_merged(sizes[::-1], steps, sizes != exact), strict=True)
+    out_shape = out_shape or (1,)
+    padded = is_packed(problem.output) and out_shape[-1] % 2 == 1
+    shape, steps = zip(*_axes(layouts, out_shape, padded), strict=True)
+    strides = list(zip(*steps, strict=True))
     count = math.prod(shape)
     reach = max(count, *(sum(map(mul, shape, own)) for own in strides))
     index = tl.int32 if reach < 2**31 - _SPAN else tl.int64
     types = *_range(problem.input)[:2], *_range(problem.output)
-    constants = function_of(problem.formula), *types, sizes != exact, index, _SPAN
+    constants = function_of(problem.formula), *types, padded, index, _SPAN
     launch = _elementwise[(triton.cdiv(count, _SPAN),)]
     exactly = {"enable_fp_fusion": False, "enable_reflect_ftz": False}  # one rounding for each step
 
-    def call(inputs: Sequence[Array], out: Array) -> None:
-        operands = tuple((a.stored, own, *_grid(a)) for a, own in zip(inputs, strides, strict=True))
-        with torch.cuda.device_of(out.stored):
-            launch(operands, out.stored, _grid(out), shape, count, *constants, **exactly)
+    def call(inputs: Sequence[Tensor], out: Tensor, grids: Grids) -> None:
+        *scalings, wanted = map(_scaling, grids or [None] * (len(inputs) + 1))
+        operands = tuple(
+            (x, own, *scaling) for x, own, scaling in zip(inputs, strides, scalings, strict=True)
+        )
+        with torch.cuda.device_of(out):
+            launch(operands, out, wanted, shape, count, *constants, **exactly)
 
     return call
 

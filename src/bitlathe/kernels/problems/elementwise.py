@@ -40,18 +40,23 @@ class ElementwiseProblem:
         return f"{self.mode} of {types}, {self.size:,} or more elements, on {self.device}"
 
 
-class Array(NamedTuple):
-    """An operand or a result. Packed codes are contiguous; anything else may be strided."""
-
-    stored: Tensor
-    shape: Shape
-    grid: Grid | None = None  # None for a plain tensor
+def is_packed(element: Element) -> bool:
+    return isinstance(element, CodeType) and element.is_packed
 
 
 class Layout(NamedTuple):
+    """An input's. Strides count elements, so those of packed codes count nibbles."""
+
     shape: Shape
-    strides: Shape  # of what is stored
+    strides: Shape
+
+    def stretched(self, rank: int) -> Shape:
+        """Its strides along the axes of the output: 0 where it is broadcast."""
+        own = (stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return (*[0] * (rank - len(self.shape)), *own)
 
 
-ElementwiseCall = Callable[[Sequence[Array], Array], None]  # (inputs, output)
-ElementwiseKernel = Callable[[Sequence[Layout], Shape], ElementwiseCall]  # likewise
+# Of each input and then of the output, with None for a plain tensor. A predicate needs none.
+Grids = Sequence[Grid | None]
+ElementwiseCall = Callable[[Sequence[Tensor], Tensor, Grids], None]  # inputs and output, as stored
+ElementwiseKernel = Callable[[Sequence[Layout], Shape], ElementwiseCall]  # and the output's shape

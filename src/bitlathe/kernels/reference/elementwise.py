@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, where
 
 from bitlathe.formats.qtypes import Grid
-from bitlathe.kernels.problems.elementwise import Array
+from bitlathe.kernels.problems.elementwise import Grids, Shape
 
 Function = Callable[..., Tensor]
 
@@ -116,15 +116,17 @@ def encode(values: Tensor, grid: Grid) -> Tensor:
     return codes.nan_to_num(nan=type.lowest).clamp(type.lowest, type.highest).to(type.dtype)
 
 
-def _values(array: Array) -> Tensor:
-    if array.grid is None:
-        return array.stored.detach().float()
-    return decode(array.grid.codes.unpack(array.stored, array.shape), array.grid)
+def _values(stored: Tensor, shape: Shape, grid: Grid | None) -> Tensor:
+    if grid is None:
+        return stored.detach().float()
+    return decode(grid.codes.unpack(stored, shape), grid)
 
 
-def run_elementwise(mode: str, inputs: Sequence[Array], out: Array) -> None:
-    if out.stored.dtype == torch.bool:
-        result = _BOOL_VALUED[mode](*(array.stored for array in inputs))
-    else:
-        result = _QUANTIZED[mode](*map(_values, inputs))
-    out.stored.copy_(result if out.grid is None else out.grid.codes.pack(encode(result, out.grid)))
+def run_elementwise(
+    mode: str, shapes: Sequence[Shape], inputs: Sequence[Tensor], out: Tensor, grids: Grids
+) -> None:
+    if out.dtype == torch.bool:
+        out.copy_(_BOOL_VALUED[mode](*inputs))
+        return
+    result, grid = _QUANTIZED[mode](*map(_values, inputs, shapes, grids[:-1])), grids[-1]
+    out.copy_(result if grid is None else grid.codes.pack(encode(result, grid)))

@@ -58,7 +58,7 @@ def _builder(
 
 def _generated(target: Target) -> Iterator[Candidate[ElementwiseProblem, ElementwiseKernel]]:
     name = f"elementwise.{{}}.{target.name}".format
-    if target.primitive("look_up_bytes") is not PRIMITIVES["look_up_bytes"]:
+    if target.primitives["look_up_bytes"] is not PRIMITIVES["look_up_bytes"]:
         build = _builder(tabulated.prepare, tabulated.generate_shuffles, target)
         yield Candidate(name("shuffles"), build, [ON_CPU, FitsTable(8, 8)], target)
     build = _builder(tabulated.prepare, tabulated.generate_loads, target)
@@ -67,7 +67,7 @@ def _generated(target: Target) -> Iterator[Candidate[ElementwiseProblem, Element
 
 
 def _reference(problem: ElementwiseProblem) -> ElementwiseKernel:
-    return lambda layouts, shape: partial(run_elementwise, problem.mode)
+    return lambda layouts, _: partial(run_elementwise, problem.mode, [x.shape for x in layouts])
 
 
 _CANDIDATES = [candidate for target in TARGETS.values() for candidate in _generated(target)]

@@ -22,7 +22,7 @@ from bitlathe.ops.blas._operands import (
     shared_types,
 )
 from bitlathe.ops.blas._overlap import check_disjoint
-from bitlathe.ops.blas._plans import choose, layout_key, recall
+from bitlathe.ops.blas._plans import choose, options_key, recall
 
 
 def gemm(
@@ -44,7 +44,7 @@ def gemm(
     if c is None and numbers[1] != 0:
         raise ValueError("beta is not 0, but there is no c for it to scale")
     values = [a, b] if c is None else [a, b, c]
-    key = layout_key(values, "gemm", kinds, compute, out_dtype)
+    key = options_key(values, "gemm", kinds, compute, out_dtype)
     if recalled := recall(key, values):
         plan, tensors = recalled
         scalars = [rounded(number, plan.types[-1], plan.types[-1]) for number in numbers]

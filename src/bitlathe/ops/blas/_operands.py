@@ -119,6 +119,8 @@ def like(model: object, result: Tensor) -> Any:
 
 def scalar(name: str, value: object) -> tuple[Given, complex]:
     """Its type and its value. NumPy's float64, complex128 and integers count as Python numbers."""
+    if type(value) is int and -(2**31) <= value < 2**31:
+        return int, value
     if isinstance(value, complex):
         return complex, complex(value)
     if isinstance(value, (float, int, np.integer)):
@@ -138,13 +140,9 @@ def rounded(number: complex, slot: torch.dtype, compute: torch.dtype) -> complex
     """The scalar of a slot, for kernels. They round it themselves, but never to a half."""
     if compute in HALVES:
         return torch.tensor(number, dtype=compute, device="cpu").item()
-    return (
-        complex(number)
-        if slot.is_complex
-        else number
-        if slot.is_floating_point
-        else int(number.real)
-    )
+    if slot.is_complex:
+        return complex(number)
+    return number if slot.is_floating_point else int(number.real)
 
 
 def shared_types(names: Sequence[str], batch: Sequence[Sequence[Strided]]) -> list[torch.dtype]:

@@ -1,7 +1,7 @@
 """Choosing and preparing a validated call, and keeping that for operands that are laid out alike.
 
 Validating takes as long as multiplying two matrices of 200 x 200. All of it but the test for
-overlap depends only on what `layout_key` holds.
+overlap depends only on what `options_key` holds and on the layouts.
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
-from bitlathe.dispatch import ISA_LIMIT, Choice, record
+from bitlathe.dispatch import Choice, record
 from bitlathe.jit.launch import team_size
 from bitlathe.kernels.problems.blas import BlasCall, BlasKernel, BlasProblem, Strided
 from bitlathe.kernels.problems.blas_types import Row
 from bitlathe.kernels.tables.blas import TABLES
-from bitlathe.ops._operands import is_observed
+from bitlathe.ops._memo import Memo
+from bitlathe.ops._operands import has_address, is_observed
 from bitlathe.ops.blas._operands import from_numpy
 from bitlathe.ops.blas._overlap import extent
-
-_REMEMBERED_PLANS = 1024
 
 
 class Plan(NamedTuple):
@@ -34,7 +35,7 @@ class Plan(NamedTuple):
 
     def suits(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the written tensors lie well clear of the others."""
-        starts, extents = [tensor.data_ptr() for tensor in tensors], self.extents
+        starts, extents = [*map(Tensor.data_ptr, tensors)], self.extents
         for output in self.written:
             first, stop = starts[output], starts[output] + extents[output]
             for other, start in enumerate(starts):
@@ -44,47 +45,39 @@ class Plan(NamedTuple):
 
     def run(self, tensors: Sequence[Tensor], scalars: Sequence[complex]) -> None:
         for output in self.written:  # so that autograd refuses a saved tensor that has changed
-            torch.autograd.graph.increment_version(tensors[output])
+            increment_version(tensors[output])
         self.call(tensors, scalars)
 
 
-_plans: dict[Hashable, Plan] = {}
+_plans = Memo[Plan]()
 
 
-def layout_key(values: Sequence[Any], *options: object) -> Hashable:
-    """None unless all are NumPy arrays or ordinary tensors on the CPU, and nothing traces them."""
-    if is_observed():
+def options_key(values: Sequence[object], *options: object) -> Hashable:
+    """With the tensors' layouts, all that a plan depends on. None if it is not to be kept."""
+    key = options, team_size(), torch.is_grad_enabled()
+    for value in values:
+        if not isinstance(value, Tensor):
+            return _with_arrays(key, values)
+    return key
+
+
+def _with_arrays(key: Hashable, values: Sequence[Any]) -> Hashable:
+    """Adds what the tensor of an array does not show."""
+    if not all(type(v) is np.ndarray or isinstance(v, Tensor) for v in values):
         return None
-    key: list[object] = [options, ISA_LIMIT.get(), team_size(), torch.is_inference_mode_enabled()]
-    for t in values:
-        if type(t) is np.ndarray:
-            key += t.dtype, t.shape, t.strides, t.flags.writeable
-        elif (
-            type(t) in (Tensor, torch.nn.Parameter)
-            and not (t.requires_grad and torch.is_grad_enabled())
-            and t.is_cpu
-            and t.layout == torch.strided
-            and not t.is_nested
-            and _has_address(t)
-        ):
-            key += t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg(), t.is_inference()
-        else:
-            return None
-    return tuple(key)
-
-
-def _has_address(tensor: Tensor) -> bool:
-    """Without memory, the address of a view is only its offset."""
-    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+    return key, *[type(v) is np.ndarray and (v.dtype, v.strides, v.flags.writeable) for v in values]
 
 
 def recall(key: Hashable, values: Sequence[Any]) -> tuple[Plan, list[Tensor]] | None:
     """The plan of an earlier call with this key, and the values as its tensors."""
-    plan = _plans.get(key)
-    if plan is None:
+    if key is None or is_dynamo_compiling():
         return None
-    tensors = [from_numpy(v).tensor if type(v) is np.ndarray else v for v in values]
-    if not plan.suits(tensors):
+    try:
+        tensors = [from_numpy(v).tensor if type(v) is np.ndarray else v for v in values]
+    except (TypeError, ValueError):  # validation will say what is wrong with the array
+        return None
+    plan = _plans.recall(key, tensors)
+    if plan is None or not plan.suits(tensors):
         return None
     record(plan.choice)
     return plan, tensors
@@ -97,6 +90,7 @@ class Chosen:
     choice: Choice
     kernel: BlasKernel
     types: Row
+    keepable: bool
 
     def run(
         self,
@@ -105,22 +99,13 @@ class Chosen:
         written: tuple[int, ...],
         key: Hashable,
     ) -> None:
-        """With a key, keep the plan."""
+        """With a key, keep the plan. If nothing is `written`, the last operand is a new result."""
         tensors = [operand.tensor for operand in operands]
-        last = tensors[-1].shape, tensors[-1].dtype
-        plan = Plan(
-            self.choice,
-            self.kernel(operands),
-            self.types,
-            [*map(extent, tensors)],
-            written,
-            last,
-        )
+        extents, last = [*map(extent, tensors)], (tensors[-1].shape, tensors[-1].dtype)
+        plan = Plan(self.choice, self.kernel(operands), self.types, extents, written, last)
         plan.run(tensors, scalars)
-        if key is not None and plan.suits(tensors):
-            if len(_plans) >= _REMEMBERED_PLANS:
-                _plans.clear()
-            _plans[key] = plan
+        if key is not None and self.keepable and plan.suits(tensors):
+            _plans.keep(key, tensors if written else tensors[:-1], plan)
 
 
 def choose(routine: str, types: Row, batch: Sequence[Sequence[Strided]]) -> Chosen:
@@ -134,7 +119,7 @@ def choose(routine: str, types: Row, batch: Sequence[Sequence[Strided]]) -> Chos
     problem = BlasProblem(routine, types, device.type, backwards, only_torch)
     choice, kernel = TABLES[routine].choose(problem)
     record(choice)
-    return Chosen(choice, kernel, types)
+    return Chosen(choice, kernel, types, keepable=only_torch is None)
 
 
 def _why_only_torch(tensor: Tensor) -> str | None:
@@ -144,6 +129,6 @@ def _why_only_torch(tensor: Tensor) -> str | None:
         return "an operand is a negated view"
     if is_observed():
         return "a tracer or a transform must see every operator"
-    if not _has_address(tensor) and tensor.numel():
+    if not has_address(tensor) and tensor.numel():
         return "an operand has no memory of its own"
     return None

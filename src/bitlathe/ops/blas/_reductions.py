@@ -19,7 +19,7 @@ from bitlathe.ops.blas._operands import (
     shared_types,
     vector_batch,
 )
-from bitlathe.ops.blas._plans import choose, layout_key, recall
+from bitlathe.ops.blas._plans import choose, options_key, recall
 
 _NO_POSITION = -1
 
@@ -58,7 +58,7 @@ def _reduce(
     routine: str, vectors: dict[str, Arrays], compute: DType = None, reverse: bool = False
 ) -> Any:
     values = [*vectors.values()]
-    key = layout_key(values, routine, compute, reverse)
+    key = options_key(values, routine, compute, reverse)
     if recalled := recall(key, values):
         plan, tensors = recalled
         result = tensors[0].new_empty(plan.last[0], dtype=plan.last[1])

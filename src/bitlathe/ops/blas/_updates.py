@@ -26,7 +26,7 @@ from bitlathe.ops.blas._operands import (
     vector_batch,
 )
 from bitlathe.ops.blas._overlap import check_disjoint
-from bitlathe.ops.blas._plans import choose, layout_key, recall
+from bitlathe.ops.blas._plans import choose, options_key, recall
 
 X = TypeVar("X", bound=Arrays)
 Y = TypeVar("Y", bound=Arrays)
@@ -139,7 +139,7 @@ def _update(
         each = [rounded(n, types[slots.index(name)], types[-1]) for name, (_, n) in typed.items()]
         return None if routine == "axpy" and each == [0] else each
 
-    key = layout_key(values, routine, compute, reverse, *kinds.values())
+    key = options_key(values, routine, compute, reverse, *kinds.values())
     if recalled := recall(key, values):
         plan, tensors = recalled
         if (factors := numbers(plan.types)) is not None:

@@ -49,7 +49,7 @@ def _blocking(tile: Tile, instances: int, m: int, n: int, threads: int) -> Block
     """The fewest pieces that keep all threads about equally busy."""
     down, across = ceil_div(m, _PIECE_ROWS), ceil_div(n, _PIECE_COLUMNS)
     while (pieces := instances * down * across) % threads and pieces < 4 * threads:
-        if m / down > n / across:
+        if m / down >= n / across:  # on a tie, so that no two threads write one line
             down += 1
         else:
             across += 1
@@ -84,17 +84,8 @@ def generate(product: Product, problem: BlasProblem, v: Builder) -> None:
         a = matrix("a", m, k).from_corner(row, 0)
         b = matrix("b", k, n).from_corner(0, column)
         c = matrix("c", m, n).from_corner(row, column)
-        Piece(
-            v,
-            product,
-            memory,
-            factors,
-            a,
-            b,
-            c,
-            v.minimum(c.rows, height),
-            v.minimum(c.columns, width),
-        ).compute()
+        size = v.minimum(c.rows, height), v.minimum(c.columns, width)
+        Piece(v, product, memory, factors, a, b, c, *size).compute()
 
 
 def module(target: Target, product: Product, problem: BlasProblem) -> Module:

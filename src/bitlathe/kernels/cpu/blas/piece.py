@@ -75,11 +75,9 @@ class Piece:
                 rows = v.minimum(self.rows - top, band_rows(tile))
                 height = ceil_div(rows, tile.rows) * tile.rows
                 self._pack_band(self.a.from_corner(top, first), height, steps)
-                self._multiply(top, height, steps, resume=first > 0)
                 if self.product.weight == U8:
                     self._sum_biases(top, rows, steps, resume=first > 0)
-                with v.when(first + slab >= k):
-                    self._finish(top, rows, height)
+                self._multiply(top, height, steps, resume=first > 0, last=first + slab >= k)
 
     # Scratch memory
 
@@ -95,10 +93,12 @@ class Piece:
         within = _remainder(column, width)
         return self.memory.stripes + (column - within) * steps + step * width + within
 
-    def _totals_at(self, top: Value, height: Value, row: Value, column: Value) -> Pointer:
-        """The totals are [band][stripe][row][column], in the order that tiles visit them."""
-        band = self.memory.totals + top * self.memory.width
-        return (band + column * height + row * self.tile.columns).view(self.product.sum)
+    def _totals_at(
+        self, top: Value, height: Value, row: Value, column: Value, *, whole_sum: Value
+    ) -> Pointer:
+        """[band][stripe][row][column], as tiles visit them. Whole sums all pass through one."""
+        place = top * self.memory.width + column * height + row * self.tile.columns
+        return (self.memory.totals + self.v.select(whole_sum, 0, place)).view(self.product.sum)
 
     def _pack_band(self, source: Matrix, height: Value, steps: Value) -> None:
         def store(row: Value, step: Value, square: Sequence[Value]) -> None:
@@ -123,13 +123,19 @@ class Piece:
 
     # Arithmetic
 
-    def _multiply(self, top: Value, height: Value, steps: Value, *, resume: Value) -> None:
+    def _multiply(
+        self, top: Value, height: Value, steps: Value, *, resume: Value, last: Value
+    ) -> None:
+        """In the last slab each tile writes its part of C, whose misses hide behind the next."""
         v, product, tile, side = self.v, self.product, self.tile, self.v.lanes()
         vectors = tile.columns // side
         with v.loop(0, self.columns, tile.columns) as column, v.loop(0, height, tile.rows) as row:
-            totals = self._totals_at(top, height, row, column)
+            totals = self._totals_at(top, height, row, column, whole_sum=last & ~resume)
             for line in range(0, tile.rows * tile.columns, LINE):
                 (totals + line).prefetch()
+            with v.when(last):
+                for offset in range(tile.rows):
+                    self.c.at(top + row + offset, column).prefetch(level=2)
             band, stripe = self._band_at(row, 0, steps), self._stripe_at(column, 0, steps)
             sums = fastest_sums(v, product, tile.rows, vectors, side, run=side * product.depth)
             with v.loop(0, steps, side) as step:
@@ -151,6 +157,8 @@ class Piece:
             with v.when(~resume):
                 for position, place in places.items():
                     place.store(sums[position])
+            with v.when(last):
+                self._finish(totals, top + row, column)
 
     def _sum_biases(self, top: Value, rows: Value, steps: Value, *, resume: Value) -> None:
         """What each row's totals gain from the bias that made B unsigned."""
@@ -164,11 +172,11 @@ class Piece:
             place = (self.memory.biases + top + row).view(product.sum)
             place.store(v.select(resume, place.load(), 0) + v.reduce(sums.value, add))
 
-    def _finish(self, top: Value, rows: Value, height: Value) -> None:
-        v, c, width, working = self.v, self.c, self.tile.columns, self.product.sum
+    def _finish(self, tile: Pointer, top: Value, column: Value) -> None:
+        v, c, (height, width), working = self.v, self.c, self.tile, self.product.sum
         alpha, beta = self.factors
-        with v.loop(rows) as row, v.loop(0, self.columns, width) as column:
-            totals = self._totals_at(top, height, row, column).load(width)
+        with v.loop(v.minimum(self.rows - top, height)) as row:
+            totals = (tile + row * width).load(width)
             if self.product.weight == U8:
                 totals -= (self.memory.biases + top + row).view(working).load()
             result, out = v.variable(totals * alpha), c.from_corner(top + row, column)

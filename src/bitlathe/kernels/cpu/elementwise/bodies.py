@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
-
 from bitlathe.formats.qtypes import CodeType
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
@@ -36,10 +34,8 @@ def each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., V
     inputs = [
         CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS[: problem.operands]
     ]
-    # Long arithmetic keeps the processor from reaching ahead for wide elements by itself.
-    wide = [x for x in (*inputs, out) if x.type.size > 1 and problem.output != torch.bool]
     with v.loop(0, CHUNK.integer(v, "count"), lanes) as i:
-        for stream in wide:
+        for stream in (*inputs, out):  # the processor by itself reaches less far ahead
             for line in range(0, lanes * stream.type.size, _LINE_BYTES):
                 ((stream + i).view(U8) + (_AHEAD_BYTES + line)).prefetch()
         (out + i).store(compute(*((x + i).load(lanes) for x in inputs)))

@@ -16,14 +16,15 @@ from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.elementwise import bodies, driver
-from bitlathe.kernels.cpu.elementwise.storage import is_packed, lane_type
-from bitlathe.kernels.cpu.elementwise.walk import nibble_strides, pack_walk
+from bitlathe.kernels.cpu.elementwise.storage import lane_type
+from bitlathe.kernels.cpu.elementwise.walk import pack_walk
 from bitlathe.kernels.problems.elementwise import (
-    Array,
     ElementwiseCall,
     ElementwiseProblem,
+    Grids,
     Layout,
     Shape,
+    is_packed,
 )
 
 Body = Callable[[ElementwiseProblem, Builder], None]
@@ -58,38 +59,27 @@ def _body(target: Target, body: Body, problem: ElementwiseProblem) -> int:
     return address
 
 
-def _address(tensor: Tensor) -> int:
-    address = tensor.data_ptr()
-    if address == tensor.storage_offset() * tensor.itemsize:
-        raise ValueError("an operand has no memory: its storage was freed")
-    return address
-
-
 def launcher(
     target: Target, body: Body, problem: ElementwiseProblem, layouts: Sequence[Layout], shape: Shape
-) -> Callable[[Sequence[Array], Array, bytes], None]:
+) -> Callable[[Sequence[Tensor], Tensor, bytes], None]:
     """A function of the inputs, the output, and the settings that `body` reads."""
     traffic = traffic_of(problem)
     program, body_address = _driver(target, traffic), _body(target, body, replace(problem, size=1))
     slots = columns = prod(shape)
     if traffic.packed_output and (odd := prod(shape[-1:])) % 2:
         slots, columns = slots + slots // odd, odd
-    walks = [
-        pack_walk(own, nibble_strides(own) if traffic.packed_input else strides, shape)
-        for own, strides in layouts
-    ]
+    walks = [pack_walk(layout, shape) for layout in layouts]
     walks += [b""] * (len(bodies.INPUTS) - len(layouts))
     offsets = accumulate(map(len, walks), initial=8 * len(driver.ARGUMENTS.names))
     fixed = driver.PREPARED.pack(body_address, slots, columns, *offsets) + b"".join(walks)
     pack_addresses = struct.Struct(f"{2 + len(layouts)}q{8 * walks.count(b'')}x").pack
+    run, steps, shared = program.run, program.steps, slots > _WORTH_SHARING
 
-    def launch(inputs: Sequence[Array], out: Array, settings: bytes) -> None:
-        threads = team_size() if slots > _WORTH_SHARING else 1
+    def launch(inputs: Sequence[Tensor], out: Tensor, settings: bytes) -> None:
+        threads = team_size() if shared else 1
         _, memory, _owner = scratch(threads * driver.SCRATCH_BYTES)
-        operands = [_address(array.stored) for array in inputs]
-        program(
-            pack_addresses(memory, out.stored.data_ptr(), *operands) + fixed + settings, threads
-        )
+        addresses = pack_addresses(memory, out.data_ptr(), *map(Tensor.data_ptr, inputs))
+        run(steps, addresses + fixed + settings, threads)
 
     return launch
 
@@ -99,10 +89,9 @@ def prepare(
 ) -> ElementwiseCall:
     launch = launcher(target, bodies.generate_formula, problem, layouts, shape)
     if problem.output == torch.bool:
-        return lambda inputs, out: launch(inputs, out, b"")
+        return lambda inputs, out, _: launch(inputs, out, b"")
 
-    def call(inputs: Sequence[Array], out: Array) -> None:
-        grids = [array.grid for array in (*inputs, out)]
+    def call(inputs: Sequence[Tensor], out: Tensor, grids: Grids) -> None:
         packed = [_GRID.pack(g.scale, g.zero_point) if g else bytes(_GRID.size) for g in grids]
         launch(inputs, out, b"".join(packed))
 

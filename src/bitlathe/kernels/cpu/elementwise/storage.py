@@ -15,10 +15,6 @@ def lane_type(element: Element) -> Type:
     return U8 if dtype == torch.bool else TYPE_OF[dtype]
 
 
-def is_packed(element: Element) -> bool:
-    return isinstance(element, CodeType) and element.is_packed
-
-
 @dataclass(frozen=True)
 class Storage:
     """Offsets count elements. A vector of packed codes must start at an even one."""

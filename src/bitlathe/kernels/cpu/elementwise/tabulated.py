@@ -20,9 +20,9 @@ from bitlathe.kernels.cpu.elementwise import kernel
 from bitlathe.kernels.cpu.elementwise.bodies import CHUNK, INPUTS, block_lanes, each_block
 from bitlathe.kernels.cpu.elementwise.storage import lane_type
 from bitlathe.kernels.problems.elementwise import (
-    Array,
     ElementwiseCall,
     ElementwiseProblem,
+    Grids,
     Layout,
     Shape,
 )
@@ -81,19 +81,20 @@ def generate_loads(problem: ElementwiseProblem, v: Builder) -> None:
 
 
 @lru_cache(maxsize=64)
-def _table(target: Target, problem: ElementwiseProblem, out: Grid, *grids: Grid) -> Tensor:
+def _table(target: Target, problem: ElementwiseProblem, *grids: Grid) -> Tensor:
     """Unpacked codes."""
-    type, inputs = grids[0].codes, []
+    type, out = grids[0].codes, grids[-1].codes
     patterns = torch.arange(1 << type.bits, device="cpu")
     every_code = torch.where(patterns > type.highest, patterns - len(patterns), patterns)
-    for axis, grid in enumerate(grids, start=1):
-        codes = every_code.to(type.dtype).view(-1, *[1] * (len(grids) - axis))
-        inputs.append(Array(type.pack(codes), codes.shape, grid))
-    shape = (len(patterns),) * len(grids)
-    stored = torch.empty(out.codes.stored_shape(shape), dtype=out.codes.stored_dtype, device="cpu")
-    layouts = [Layout(array.shape, array.stored.stride()) for array in inputs]
-    kernel.prepare(target, problem, layouts, shape)(inputs, Array(stored, shape, out))
-    return out.codes.unpack(stored, shape)
+    shape = (len(patterns),) * problem.operands
+    layouts = [  # each operand runs through the codes along an axis of its own
+        Layout(shape, tuple(int(axis == own) for axis in range(len(shape))))
+        for own in range(len(shape))
+    ]
+    inputs = [type.pack(every_code.to(type.dtype))] * problem.operands
+    stored = torch.empty(out.stored_shape(shape), dtype=out.stored_dtype, device="cpu")
+    kernel.prepare(target, problem, layouts, shape)(inputs, stored, grids)
+    return out.unpack(stored, shape)
 
 
 def prepare(
@@ -106,8 +107,8 @@ def prepare(
     launch = kernel.launcher(target, body, problem, layouts, shape)
     any_size = replace(problem, size=1)
 
-    def call(inputs: Sequence[Array], out: Array) -> None:
-        table = _table(target, any_size, out.grid, *[array.grid for array in inputs])
+    def call(inputs: Sequence[Tensor], out: Tensor, grids: Grids) -> None:
+        table = _table(target, any_size, *grids)
         launch(inputs, out, struct.pack("q", table.data_ptr()))
 
     return call

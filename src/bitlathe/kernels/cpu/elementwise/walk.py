@@ -8,31 +8,17 @@ import struct
 from dataclasses import dataclass
 
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.problems.elementwise import Shape
+from bitlathe.kernels.axes import merged_axes
+from bitlathe.kernels.problems.elementwise import Layout, Shape
 
 
-def pack_walk(shape: Shape, strides: Shape, out_shape: Shape) -> bytes:
-    """Strides count elements. There are always two axes or more."""
-    moving = [step * (length > 1) for length, step in zip(shape, strides, strict=True)]
-    moving = [0] * (len(out_shape) - len(shape)) + moving
-    axes: list[list[int]] = []
-    for length, stride in zip(reversed(out_shape), reversed(moving), strict=True):
-        if axes and stride == axes[-1][0] * axes[-1][1]:
-            axes[-1][0] *= length
-        elif length > 1:
-            axes.append([length, stride])
-    axes += [[1, 0]] * (2 - len(axes))
+def pack_walk(layout: Layout, out_shape: Shape) -> bytes:
+    """There are always two axes or more."""
+    merged = merged_axes(out_shape, layout.stretched(len(out_shape)))
+    axes = [(length, stride) for length, (stride,) in merged] + [(1, 0)] * (2 - len(merged))
     extent = 1 + sum((length - 1) * stride for length, stride in axes)
     numbers = [extent, len(axes), *(number for axis in axes for number in axis)]
     return struct.pack(f"{len(numbers)}q", *numbers)
-
-
-def nibble_strides(shape: Shape) -> Shape:
-    """Of packed codes, where a row of odd length ends with an unused nibble."""
-    strides = [1]
-    for length in reversed(shape):
-        strides.append(strides[-1] * length + (length % 2 if len(strides) == 1 else 0))
-    return tuple(reversed(strides[:-1]))
 
 
 @dataclass(frozen=True)
