@@ -11,7 +11,7 @@ from support import THOROUGH
 from support.plans import left_to_pytorch
 from tiny_models import error
 
-_USUAL = ("gpt2", "bert")
+_USUAL = ("gpt2", "t5", "vit", "mixtral")
 
 
 @pytest.mark.filterwarnings("ignore:.*stayed float")

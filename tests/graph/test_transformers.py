@@ -2,15 +2,26 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from torch._dynamo.utils import counters
 
 import bitlathe as bl
+from bitlathe.graph import direct
 from support.plans import left_to_pytorch, thorough
 from tiny_models import TOKENS, causal_model, error
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Counts the graphs traced so far: directly, and by TorchDynamo."""
+    made, trace = [], direct.trace
+    monkeypatch.setattr(direct, "trace", lambda *a, **k: made.append(trace(*a, **k)) or made[-1])
+    counters.clear()
+    return lambda: (len(made), counters["stats"]["unique_graphs"])
 
 
 def twins(model):
@@ -45,9 +56,8 @@ class Collector:
         self.events.append("end")
 
 
-def test_one_graph_serves_every_prompt_and_way_of_sampling():
+def test_two_graphs_serve_every_prompt_and_way_of_sampling(traces):
     models = twins(causal_model(num_hidden_layers=2))
-    counters.clear()
     for length in (16, 1, 2, 40):  # the first is the depth of a head
         outputs = same_generation(models, torch.arange(3, 3 + length)[None], min_new_tokens=8)
     same_generation(models, TOKENS[:1], do_sample=True, top_k=5, repetition_penalty=1.3)
@@ -56,7 +66,7 @@ def test_one_graph_serves_every_prompt_and_way_of_sampling():
     for model, stream in zip(models, streams, strict=True):
         model.generate(TOKENS[:1], max_new_tokens=6, streamer=stream)
     assert streams[0].events == streams[1].events
-    assert counters["stats"]["unique_graphs"] == 1
+    assert traces() == (2, 0)
 
     for ours, theirs in zip(*(cache_of(output).layers for output in outputs), strict=True):
         assert error(ours.keys, theirs.keys) < 1e-3
@@ -103,10 +113,67 @@ def test_a_sliding_window_that_fills_up():
     same_generation(models, TOKENS[:1], tokens=9, do_sample=True)
 
 
-@thorough
-def test_an_encoder_with_padding():
+def bert(seed=0):
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
     config = transformers.BertConfig(vocab_size=128, num_attention_heads=4, **sizes)
-    models = twins(transformers.BertModel(config).eval())
-    ours, theirs = (model(TOKENS, attention_mask=TOKENS > 4).last_hidden_state for model in models)
-    assert error(ours, theirs) < 1e-3
+    return transformers.BertModel(config).eval()
+
+
+def same_states(models, ids=TOKENS, tolerance=1e-3, **options):
+    ours, theirs = (model(ids, **options) for model in models)
+    assert type(ours) is type(theirs) and ours.keys() == theirs.keys()
+    assert ours.last_hidden_state.dtype == theirs.last_hidden_state.dtype
+    assert error(ours[0], theirs[0]) < tolerance
+
+
+def test_an_encoder_with_padding_opens_the_sizes_that_vary(traces):
+    models = twins(bert())
+    for ids in (TOKENS, TOKENS[:, 1:], TOKENS[:, 3:], TOKENS):
+        same_states(models, ids, attention_mask=ids > 4)
+    assert traces() == (2, 0)
+
+
+def test_new_weights_are_used_without_a_new_graph(traces):
+    models, other = twins(bert()), twins(bert(1))[1]
+    for change in (
+        lambda m: None,
+        lambda m: m.load_state_dict(other.state_dict()),
+        lambda m: m.embeddings.LayerNorm.weight.data.mul_(2),
+        lambda m: setattr(m.embeddings.LayerNorm.bias, "data", torch.ones(64)),
+        lambda m: setattr(m.encoder.layer[0], "output", twins(bert(2))[1].encoder.layer[0].output),
+    ):
+        for model in models:
+            change(model)
+        same_states(models)
+    assert traces() == (1, 0)
+
+
+def test_other_changes_are_traced_anew(traces, monkeypatch):
+    models = twins(bert())
+    changes = (
+        lambda m: None,
+        lambda m: setattr(m.embeddings.LayerNorm, "eps", 3.0),
+        lambda m: setattr(m.embeddings.LayerNorm.bias, "data", torch.arange(128.0)[::2]),
+    )
+    for change in changes:
+        for model in models:
+            change(model)
+        same_states(models)
+    assert traces() == (len(changes), 0)
+
+    scale, pooler = [1], type(models[0].pooler)
+    monkeypatch.setattr(pooler, "forward", lambda _, states: states[:, 0] * scale[0])
+    for scale[0] in (2, 3):  # only Dynamo would see this change
+        assert error(*(model(TOKENS).pooler_output for model in models)) < 1e-3
+    assert traces()[0] == len(changes)
+
+
+def test_a_bad_input_raises_what_it_would_eagerly(traces):
+    models = twins(bert())
+    with pytest.raises(ValueError, match="input_ids or inputs_embeds"):
+        models[0]()
+    with pytest.raises(RuntimeError, match="600"):
+        models[0](torch.zeros(2, 600, dtype=torch.long))
+    same_states(models)
+    assert traces() == (1, 0)

@@ -1,6 +1,7 @@
-"""Private. `compile`: from a graph that TorchDynamo captured to one native plan.
+"""Private. `compile`: from a model to native plans.
 
-    trace      runs the graph on fake tensors, and lists its operators over strided `views`
+    compiled   sends each call to a tracer: `direct` for a library's models, else Dynamo's `backend`
+    recorder   runs the model on fake tensors, and lists its operators over strided `views`
     lowering   turns those operators into `nodes`; what has no kernel stays a call to PyTorch
     passes     fuse and prune the nodes
     steps      gives each node its function and argument block

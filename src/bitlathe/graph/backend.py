@@ -1,18 +1,18 @@
 """The back end that TorchDynamo calls: `torch.compile(model, backend="bitlathe")`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from bitlathe.dispatch import Choice, best_target, record
-from bitlathe.dispatch.isa import REFERENCE, limits
-from bitlathe.graph.lowering import lower
-from bitlathe.graph.nodes import Graph
-from bitlathe.graph.passes import optimize
-from bitlathe.graph.plan import Plan
-from bitlathe.graph.trace import trace
+from bitlathe.dispatch import Choice, record
+from bitlathe.dispatch.isa import REFERENCE
+from bitlathe.graph.plan import planner
+from bitlathe.graph.recorder import Recorder, trace
 from bitlathe.graph.watching import note_run
 
 Runner = Callable[..., Any]
@@ -23,27 +23,51 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], *, grows_caches: bool
         return _eager(module, "gradients are on")
     if reason := _changes_mode(module):
         return _eager(module, reason)
+    examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
     try:
-        graph = _traced(module, grows_caches)
+        plan = planner(trace(partial(_run, module), examples, grows_caches=grows_caches))
     except Exception as error:  # whatever stops the tracer, PyTorch can still run the graph
         return _eager(module, str(error).partition("\n")[0] or repr(error))
-    runners: dict[object, Runner] = {}
-
-    def run(*arguments: Any) -> Any:
-        if (key := limits()) not in runners:
-            target = best_target()
-            off = _eager(module, "generated code is off")
-            runners[key] = off if target is None else Plan(optimize(lower(graph)), target)
-        return runners[key](*arguments)
-
-    return run
+    off = _eager(module, "generated code is off")
+    return lambda *arguments: (plan() or off)(*arguments)
 
 
-def _traced(module: fx.GraphModule, grows_caches: bool) -> Graph:
-    try:
-        return trace(module, rearranges=True, grows_caches=grows_caches)
-    except Exception:  # the model may rely on PyTorch's strides, as `view` does
-        return trace(module, rearranges=False, grows_caches=False)
+def _run(module: fx.GraphModule, recorder: Recorder, arguments: list[Any]) -> list[Any]:
+    """Its results, with the strides that PyTorch would have given them."""
+    results = _Interpreter(module, recorder).run(*arguments)
+    nodes: Any = module.graph.output_node().args[0]
+    return [
+        recorder.restrided(result, example.stride())
+        if isinstance(result, FakeTensor) and isinstance(example, Tensor)
+        else result
+        for result, example in zip(results, map(_example, nodes), strict=True)
+    ]
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self._recorder = recorder
+
+    def run_node(self, n: fx.Node) -> Any:
+        example = _example(n)
+        if n.target == "item" and isinstance(example, torch.SymFloat):
+            return guard_scalar(example)  # a Python float that Dynamo passes as a tensor
+        result = super().run_node(n)
+        if n.args and isinstance(source := n.args[0], fx.Node):
+            ours = self.env[source], result
+            if _are_aliases(*ours) != _are_aliases(_example(source), example):
+                self._recorder.estranged.update(x.untyped_storage() for x in ours)
+        return result
+
+
+def _example(node: Any) -> Any:
+    """What Dynamo computed for it."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def _are_aliases(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is FakeTensor and a.untyped_storage() is b.untyped_storage()
 
 
 def _changes_mode(module: fx.GraphModule) -> str | None:

@@ -1,4 +1,4 @@
-"""`compile`: the call of a module, routed through TorchDynamo to the back end."""
+"""`compile`: the call of a module, routed through a tracer to native plans."""
 
 from functools import partial
 from types import FunctionType
@@ -12,17 +12,22 @@ from bitlathe.graph.watching import note_call
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class Decoding(Protocol):
-    """How a library's generative models keep their state. `integrations` adds these."""
+class Library(Protocol):
+    """A library whose models can be traced directly. `integrations` adds these."""
+
+    def owns(self, module: nn.Module) -> bool: ...
 
     def adopt(self, module: nn.Module) -> bool:
-        """Whether this is one of its generative models."""
+        """Whether this model of its own generates tokens."""
 
     def prepare(self, keywords: dict[str, Any]) -> bool:
         """Make the call's cache ready to grow in place. False if the call should run eagerly."""
 
+    def is_prompt(self, keywords: dict[str, Any]) -> bool:
+        """Whether the call is given a cache that is still empty."""
 
-DECODINGS: list[Decoding] = []
+
+LIBRARIES: list[Library] = []
 _MOST_GRAPHS = 32  # for one model; any further kind of input runs eagerly
 
 
@@ -53,10 +58,13 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 class _CompiledCall:
     def __init__(self, module: nn.Module) -> None:
         from bitlathe.graph.backend import backend  # Dynamo takes a second to import
+        from bitlathe.graph.direct import DirectCall
 
         self._module = module
-        self._decoding = next((each for each in DECODINGS if each.adopt(module)), None)
-        generates = self._decoding is not None
+        library = next((each for each in LIBRARIES if each.owns(module)), None)
+        generates = library is not None and library.adopt(module)
+        self._decoding = library if generates else None
+        self._direct = DirectCall(module, _MOST_GRAPHS, generates=generates) if library else None
         # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
         own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
         lower = partial(backend, grows_caches=generates)
@@ -73,6 +81,14 @@ class _CompiledCall:
             return self._module._call_impl(*args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):
             return self._module._call_impl(*args, **kwargs)
-        output = self._traced(self._module, *args, **kwargs)
+        if self._direct is None:
+            output = self._through_dynamo(args, kwargs)
+        else:
+            output = self._direct(args, kwargs, self._through_dynamo)
         note_call(self._module, args, kwargs, output)
         return output
+
+    def _through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._decoding is not None and self._decoding.is_prompt(kwargs):
+            return self._module._call_impl(*args, **kwargs)  # a second graph would double the wait
+        return self._traced(self._module, *args, **kwargs)

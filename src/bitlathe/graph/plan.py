@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlathe.dispatch import RECORDING, record
+from bitlathe.dispatch import RECORDING, best_target, record
+from bitlathe.dispatch.isa import limits
 from bitlathe.graph import arena
 from bitlathe.graph.caches import POSITIONS, extended
+from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
 from bitlathe.graph.nodes import Call, Graph, views_in
+from bitlathe.graph.passes import optimize
 from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.stages import Fallback, Stretch
 from bitlathe.graph.steps import Step, steps_for
@@ -23,6 +26,19 @@ from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
 
 _packed_of = attrgetter("_packed")
+
+
+def planner(graph: Graph) -> Callable[[], "Plan | None"]:
+    """Gives the plan for the best target that may be used now; None if generated code is off."""
+    plans: dict[object, Plan | None] = {}
+
+    def plan() -> Plan | None:
+        if (key := limits()) not in plans:
+            target = best_target()
+            plans[key] = None if target is None else Plan(optimize(lower(graph)), target)
+        return plans[key]
+
+    return plan
 
 
 class Plan:
@@ -45,7 +61,9 @@ class Plan:
         returned = [b for b in uses[-1] if not (b.is_given or b.extends or b in by_pytorch)]
         memory = Memory([*plain, *packed, *constants, *caches, *returned, *by_pytorch], uses)
 
-        self.entries = {buffer.argument: memory.entry_of(buffer) for buffer in plain}
+        self.entries: dict[Any, int] = {
+            buffer.argument: memory.entry_of(buffer) for buffer in plain
+        }
         self.caches = [
             (memory.entry_of(x[0].buffer), memory.entry_of(b)) for b, x in caches.items()
         ]

@@ -1,6 +1,6 @@
 """Private. transformers and diffusers. Importing this imports neither."""
 
-from bitlathe.graph.compiled import DECODINGS
+from bitlathe.graph.compiled import LIBRARIES as TRACED_LIBRARIES
 from bitlathe.integrations.decoding import TransformersDecoding
 from bitlathe.integrations.lazy import LazyLibrary, import_after
 from bitlathe.integrations.sdnq import checkpoint as sdnq
@@ -16,5 +16,5 @@ TRANSLATORS.append(sdnq.translate)
 for _library in _LIBRARIES:
     import_after(f"{_library.name}.quantizers.auto", _library.adapter)
 
-DECODINGS.append(TransformersDecoding())
+TRACED_LIBRARIES.append(TransformersDecoding())
 import_after("torch._dynamo", "bitlathe.integrations.dynamo")

@@ -13,31 +13,46 @@ CACHE_KEYWORDS = ("cache", "past_key_values")
 
 
 class TransformersDecoding:
-    def adopt(self, module: nn.Module) -> bool:
-        mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
-        if isinstance(module, mixin):
+    def owns(self, module: nn.Module) -> bool:
+        base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+        return isinstance(module, base)
+
+    def adopt(self, module: Any) -> bool:
+        if generates := bool(module.can_generate()):
             import_module("bitlathe.integrations.generation")  # which joins `generate()`
-        return isinstance(module, mixin)
+        return generates
 
     def prepare(self, keywords: dict[str, Any]) -> bool:
-        cache = cache_in(keywords)
-        cache = getattr(cache, "self_attention_cache", cache)
-        if not hasattr(cache, "layers") or getattr(cache, "is_compileable", False):
+        layers = _filled_layers(keywords)
+        if layers is None:
             return True
-        layers = [layer for layer in cache.layers if _is_filled(getattr(layer, "keys", None))]
-        if not layers:  # a prompt's time goes to the kernels, and tracing it would double the wait
-            return False
+        # A length of one would need a graph of its own, for one step.
+        if not layers:
+            tokens = keywords.get("input_ids", keywords.get("decoder_input_ids"))
+            return not isinstance(tokens, Tensor) or tokens.shape[-1] != 1
         first = layers[0].keys
         if first.shape[POSITIONS] == 1:
-            return False  # Dynamo would trace this length by itself
+            return False
         if first.stride() != strides_for(first.shape):  # after a prompt, or beams were reordered
             for layer in layers:
                 layer.keys, layer.values = _growable(layer.keys), _growable(layer.values)
         return True
 
+    def is_prompt(self, keywords: dict[str, Any]) -> bool:
+        return _filled_layers(keywords) == []
+
 
 def cache_in(keywords: dict[str, Any]) -> Any:
     return next((keywords[name] for name in CACHE_KEYWORDS if keywords.get(name) is not None), None)
+
+
+def _filled_layers(keywords: dict[str, Any]) -> list[Any] | None:
+    """None unless the call has a cache that grows."""
+    cache = cache_in(keywords)
+    cache = getattr(cache, "self_attention_cache", cache)
+    if not hasattr(cache, "layers") or getattr(cache, "is_compileable", False):
+        return None
+    return [layer for layer in cache.layers if _is_filled(getattr(layer, "keys", None))]
 
 
 def _is_filled(keys: object) -> bool:

@@ -85,10 +85,11 @@ class Stepper:
         lengths = {cache.size(POSITIONS) for cache in caches}
         others = [x for x in run.results if x is not logits and isinstance(x, Tensor)]
         if (
-            len(lengths) == 1
+            self._weights
+            and len(lengths) == 1
             and len(logits) + 1 < min(lengths) < self._window - 1  # lengths are told by their value
             and {cache.data_ptr() for cache in caches} == grown == {x.data_ptr() for x in others}
-            and all(id(x) in known for x in run.arguments if isinstance(x, Tensor))
+            and all(id(run.arguments[index]) in known for index in run.plan.entries)
             and any(x is logits for x in run.results)
         ):
             self._places = {n: names[id(x)] for n, x in enumerate(run.arguments) if id(x) in names}

@@ -1,20 +1,20 @@
-"""Running Dynamo's graph on fake tensors, to list its operators over buffers and views.
+"""Running a model on fake tensors, to list its operators over buffers and views.
 
 Fake tensors know their strides and storage, so views need no rules of their own, and an in-place
 operator on part of a buffer stays in place. One that overwrites a whole buffer gets a new one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -34,17 +34,24 @@ class UntraceableError(Exception):
     """The graph does something that buffers and views cannot express."""
 
 
-def trace(module: fx.GraphModule, *, rearranges: bool, grows_caches: bool) -> Graph:
-    """With `rearranges`, results may lie as suits the kernels rather than as in PyTorch."""
-    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    recorder = _Recorder(rearranges, grows_caches)
-    fake_mode = detect_fake_mode(examples) or torch._subclasses.FakeTensorMode()
+# Runs something on stand-ins for the arguments, and returns its results in a flat list.
+Program = Callable[["Recorder", list[Any]], Sequence[Any]]
+
+
+def trace(program: Program, examples: Sequence[Any], *, grows_caches: bool) -> Graph:
+    """`examples` are tensors, real or fake, and every symbolic size that they have."""
+    try:
+        return _trace(program, examples, Recorder(rearranges=True, grows_caches=grows_caches))
+    except Exception:  # the model may rely on PyTorch's strides, as `view` does
+        return _trace(program, examples, Recorder(rearranges=False, grows_caches=False))
+
+
+def _trace(program: Program, examples: Sequence[Any], recorder: "Recorder") -> Graph:
+    fake_mode = detect_fake_mode(examples) or FakeTensorMode()
     with torch.inference_mode(False), torch.no_grad(), fake_mode, enable_python_dispatcher():
         arguments = [recorder.argument(index, value) for index, value in enumerate(examples)]
         with recorder:
-            results = _Interpreter(module, recorder).run(*arguments)
-            expected = module.graph.output_node().args[0]
-            results = [recorder.as_expected(*pair) for pair in zip(results, expected, strict=True)]  # type: ignore[arg-type]
+            results = program(recorder, arguments)
         described = recorder.describe(results)
     given = [buffer for buffer in recorder.buffers.values() if buffer.argument is not None]
     given = [
@@ -53,53 +60,40 @@ def trace(module: fx.GraphModule, *, rearranges: bool, grows_caches: bool) -> Gr
     if any(buffer.is_mutated for buffer in given):  # arguments may be views of one another
         for buffer in given:
             buffer.is_mutated = True
-    symbols = _symbols(examples)
-    guards = (guard.expr for guard in fake_mode.shape_env.guards) if fake_mode.shape_env else ()
-    conditions = tuple(dict.fromkeys(x for x in guards if x.free_symbols <= symbols.keys()))
-    return Graph(recorder.calls, described, symbols, conditions)
-
-
-def _symbols(examples: Sequence[Any]) -> dict[Any, int]:
-    """Dynamo passes each symbolic size as an argument of its own."""
-    return {
+    symbols = {
         symbol: index
         for index, value in enumerate(examples)
         if isinstance(value, torch.SymInt)
         for symbol in (value.node._expr, value.node.expr)
         if isinstance(symbol, sympy.Symbol)
     }
+    return Graph(recorder.calls, described, symbols, _assumed(fake_mode.shape_env, symbols))
 
 
-class _Interpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, recorder: "_Recorder") -> None:
-        super().__init__(module)
-        self._recorder = recorder
-
-    def run_node(self, n: fx.Node) -> Any:
-        example = n.meta.get("example_value")
-        if n.target == "item" and isinstance(example, torch.SymFloat):
-            return guard_scalar(example)  # a Python float that Dynamo passes as a tensor
-        result = super().run_node(n)
-        if n.args and isinstance(source := n.args[0], fx.Node):
-            ours = self.env[source], result
-            if _are_aliases(*ours) != _are_aliases(source.meta.get("example_value"), example):
-                self._recorder.estranged.update(x.untyped_storage() for x in ours)
-        return result
+def _assumed(sizes: ShapeEnv | None, symbols: Collection[sympy.Symbol]) -> tuple[Any, ...]:
+    """All that tracing took to be true of these symbols."""
+    if sizes is None:
+        return ()
+    facts = [guard.expr for guard in sizes.guards]
+    for symbol in symbols:
+        bounds = sizes.var_to_range[symbol]
+        facts += [sympy.Ge(symbol, bounds.lower)] if bounds.lower.is_Integer else []
+        facts += [sympy.Le(symbol, bounds.upper)] if bounds.upper.is_Integer else []
+        facts.append(sympy.Eq(symbol, sizes.replace(symbol)))
+    return tuple(dict.fromkeys(x for x in facts if x.free_symbols and x.free_symbols <= {*symbols}))
 
 
-def _are_aliases(a: Any, b: Any) -> bool:
-    return type(a) is type(b) is FakeTensor and a.untyped_storage() is b.untyped_storage()
+class Recorder(TorchDispatchMode):
+    """If it `rearranges`, results may lie as suits the kernels rather than as in PyTorch."""
 
-
-class _Recorder(TorchDispatchMode):
-    def __init__(self, rearranges: bool, grows_caches: bool) -> None:
+    def __init__(self, *, rearranges: bool, grows_caches: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rearranges, self.grows_caches = rearranges, grows_caches
         self.calls: list[Node] = []
         self.buffers: dict[torch.UntypedStorage, Buffer] = {}
         # Under other strides a `reshape` may copy where it was a view, or the reverse.
         self.estranged: set[torch.UntypedStorage] = set()
-        self.has_rearranged = False
+        self.has_rearranged = self.has_rearranged_images = False
 
     def argument(self, index: int, example: Any, *, is_packed: bool = False) -> Any:
         """A stand-in that has a buffer of its own, and starts at the start of it."""
@@ -117,17 +111,14 @@ class _Recorder(TorchDispatchMode):
         buffer.argument, buffer.is_packed = index, is_packed
         return tensor
 
-    def as_expected(self, result: Any, node: Any) -> Any:
-        """A result with the strides that PyTorch would have given it."""
-        example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-        if not isinstance(result, FakeTensor) or not isinstance(example, Tensor):
-            return result
-        view, strides = self.describe(result), tuple(map(size_of, example.stride()))
+    def restrided(self, result: Any, strides: Sequence[Any]) -> Any:
+        """A result with these strides, unless it is an argument, a cache or broadcast."""
+        view, wanted = self.describe(result), tuple(map(size_of, strides))
         moving = [axis for axis, size in enumerate(view.shape) if size != 1]
-        same = all(view.strides[axis] == strides[axis] for axis in moving)
-        if same or view.buffer.is_given or view.buffer.extends or 0 in strides:
+        same = all(view.strides[axis] == wanted[axis] for axis in moving)
+        if same or view.buffer.is_given or view.buffer.extends or 0 in wanted:
             return result
-        return result.new_empty_strided(example.shape, example.stride()).copy_(result)
+        return result.new_empty_strided(result.shape, strides).copy_(result)
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -177,6 +168,7 @@ class _Recorder(TorchDispatchMode):
         if self.rearranges:
             usual, (result, extends) = result, preferred_layout(call, result, self.grows_caches)
             self.has_rearranged |= result is not usual
+            self.has_rearranged_images |= result is not usual and extends is None
         self._record(call, result, extends)
         return result
 

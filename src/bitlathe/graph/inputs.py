@@ -1,0 +1,75 @@
+"""The arguments of one call, sorted into what a graph depends on and what it can leave open."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
+
+from bitlathe.graph.caches import POSITIONS
+from bitlathe.graph.outlines import ForeignError, Form, Outline
+
+
+class Inputs:
+    """Calls of one `kind` differ only in their `sizes`: each integer, and each tensor's axes."""
+
+    def __init__(self, form: Form, outline: Outline) -> None:
+        self.form, self.leaves, self.holders = form, outline.leaves, outline.holders
+        self.tensors: list[Tensor] = []  # dense, each with its axes in one of the `orders`
+        self.orders: list[tuple[int, ...]] = []
+        self.sizes: list[int] = []
+        for leaf in self.leaves:
+            if isinstance(leaf, int):
+                self.sizes.append(leaf)
+                continue
+            order = _unusual_order(leaf.shape, leaf.stride())
+            self.tensors.append(leaf if order else leaf.contiguous())
+            self.orders.append(order or tuple(range(leaf.dim())))
+            self.sizes += leaf.shape
+        self.has_copies = not {*map(id, self.tensors)} <= {*map(id, self.leaves)}
+        self.kind = form, *self.orders, *(tensor.dtype for tensor in self.tensors)
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Inputs | None":
+        """None if they hold a foreign object, or a tensor that a kernel cannot read."""
+        outline = Outline(with_integers=True)
+        try:
+            form = outline.form_of((args, kwargs))
+        except ForeignError:
+            return None
+        return cls(form, outline) if all(map(_is_plain, outline.leaves)) else None
+
+    def axes(self) -> Iterator[tuple[Any, int]]:
+        """The leaf and the axis of each size. An integer may count a cache's positions."""
+        for leaf in self.leaves:
+            axes = [POSITIONS] if isinstance(leaf, int) else range(leaf.dim())
+            yield from ((leaf, axis) for axis in axes)
+
+    def lengths(self) -> set[int]:
+        """The places in `sizes` of batches and numbers of tokens, which generating will vary."""
+        cached = {x.size(POSITIONS) for x in self.tensors if x.dim() == 4}
+
+        def is_length(leaf: Any, axis: int) -> bool:
+            if isinstance(leaf, int):
+                return leaf in cached
+            return not leaf.is_floating_point() or axis in (0, leaf.dim() - 2)
+
+        return {place for place, pair in enumerate(self.axes()) if is_length(*pair)}
+
+
+def _is_plain(x: Any) -> bool:
+    if type(x) is not Tensor:
+        return type(x) is int
+    return x.is_cpu and x.layout == torch.strided and not (x.is_nested or x.is_neg() or x.is_conj())
+
+
+@lru_cache(maxsize=256)
+def _unusual_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes, outermost first, of a tensor that is dense but not contiguous."""
+    moving = sorted((n for n, size in enumerate(shape) if size != 1), key=lambda n: -strides[n])
+    dense = make_contiguous_strides_for([shape[axis] for axis in moving])
+    if moving == sorted(moving) or dense != tuple(strides[axis] for axis in moving):
+        return None
+    return (*(axis for axis, size in enumerate(shape) if size == 1), *moving)

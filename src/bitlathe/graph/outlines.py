@@ -1,0 +1,146 @@
+"""Taking a model or a call's arguments apart into tensors and a *form*, and putting them together.
+
+A form is hashable, and holds all but the tensors: equal forms with like tensors compute the same.
+That is only known of the code of a few libraries, so anything else is refused as foreign.
+"""
+
+import re
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+from enum import Enum
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
+
+Form = tuple[Any, ...]  # one of these kinds, and then what that kind needs
+_LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN = range(5)
+
+_LIBRARIES = {"torch", "bitlathe", "transformers", "kernels", "peft"}
+_CONSTANTS = {NoneType, bool, int, float, str, bytes, range, re.Pattern, torch.dtype, torch.device}
+_CONTAINERS = {tuple, list, set, dict, OrderedDict}
+_CODE = (type, FunctionType, BuiltinFunctionType, MethodType, partial)
+# Attributes of modules that serve saving, training or `generate()`, and that its copy does without.
+_UNREAD = {"_compiled_call_impl", "_weight_conversions", "generation_config", "hf_quantizer"} | {
+    name for name in vars(nn.Module()) if re.search("backward|state_dict|persistent", name)
+}
+
+
+class ForeignError(Exception):
+    """The user's own code might do anything, so TorchDynamo has to read it."""
+
+
+class Outline:
+    """Numbers the *leaves*, and the *holders*: lists, sets, dictionaries and objects.
+
+    What it has met keeps its number, so a second `form_of` tells what became of it.
+    """
+
+    def __init__(self, *, with_integers: bool = False) -> None:
+        """Tensors are leaves, and integers are too if asked."""
+        self.leaves: list[Any] = []
+        self.holders: list[Any] = []
+        self._integers = (int, torch.SymInt) if with_integers else ()
+        self._numbers: dict[int, int] = {}
+        self._visited: set[int] = set()
+
+    def form_of(self, value: Any) -> Form:
+        self._visited.clear()
+        return self._form(value)
+
+    def contents(self) -> list[Collection[Any]]:
+        """Live views of all that the holders hold."""
+        views = [vars(x).values() for x in self.holders if hasattr(x, "__dict__")]
+        views += [x.values() for x in self.holders if isinstance(x, dict)]
+        return views + [x for x in self.holders if isinstance(x, list | set)]
+
+    def _form(self, value: Any) -> Form:
+        kind = type(value)
+        if kind in self._integers:
+            self.leaves.append(value)
+            return _LEAF, len(self.leaves) - 1
+        if kind in _CONSTANTS or isinstance(value, Enum):
+            return _VALUE, value, kind  # 1, 1.0 and True are equal
+        if isinstance(value, Tensor):
+            return _LEAF, self._number(value, self.leaves)
+        if isinstance(value, _CODE):
+            _require_library(value)
+            return _VALUE, value, kind
+        if kind not in _CONTAINERS:
+            _require_library(kind)
+        if isinstance(value, tuple):
+            return _TUPLE, kind, self._forms(value)
+        number = self._number(value, self.holders)
+        if number in self._visited:
+            return _AGAIN, number
+        self._visited.add(number)
+        keys = tuple(value) if isinstance(value, dict) else None
+        items = value.values() if keys else value if isinstance(value, list | set) else ()
+        fields = {} if kind in _CONTAINERS else _fields_of(value)
+        named = tuple(fields), self._forms(fields.values())
+        return _HOLDER, number, kind, keys, self._forms(items), *named
+
+    def _forms(self, values: Iterable[Any]) -> tuple[Form, ...]:
+        return tuple(map(self._form, values))
+
+    def _number(self, value: Any, among: list[Any]) -> int:
+        number = self._numbers.setdefault(id(value), len(among))
+        if number == len(among):
+            among.append(value)
+        return number
+
+
+def built(form: Form, leaves: Sequence[Any], holders: Sequence[Any] = ()) -> Any:
+    """What has this form and these leaves. The `holders` are filled in place; others are new."""
+    made = dict(enumerate(holders))
+
+    def build(form: Form) -> Any:
+        if form[0] == _VALUE:
+            return form[1]
+        if form[0] == _LEAF:
+            return leaves[form[1]]
+        if form[0] == _AGAIN:
+            return made[form[1]]
+        if form[0] == _TUPLE:
+            make: Any = getattr(form[1], "_make", form[1])  # named tuples have the former
+            return make(map(build, form[2]))
+        _, number, kind, keys, items, names, fields = form
+        if number not in made:
+            made[number] = kind.__new__(kind)
+            if issubclass(kind, nn.Module):
+                nn.Module.__init__(made[number])
+        holder = made[number]
+        if names:
+            vars(holder).update(zip(names, map(build, fields), strict=True))
+        if keys:
+            for key, item in zip(keys, items, strict=True):
+                holder[key] = build(item)
+        elif isinstance(holder, list):
+            holder[:] = map(build, items)
+        elif items:
+            holder.update(map(build, items))
+        return holder
+
+    return build(form)
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    if not hasattr(value, "__dict__"):
+        raise ForeignError(f"it cannot see into a {type(value).__name__}")
+    if not isinstance(value, nn.Module):
+        return dict(vars(value))
+    _require_library(type(value).forward)  # someone may have replaced it
+    fields = vars(value).items()
+    return {n: x for n, x in fields if n not in _UNREAD and type(x) is not _WrappedHook}
+
+
+def _require_library(code: Any) -> None:
+    while isinstance(code, partial | MethodType):
+        code = code.func if isinstance(code, partial) else code.__func__
+    # `functools.wraps` lends a function the module of the one that it wraps, but not the globals.
+    for module in (code.__module__, getattr(code, "__globals__", {}).get("__name__", "torch")):
+        if str(module).partition(".")[0] not in _LIBRARIES:
+            raise ForeignError(f"{getattr(code, '__qualname__', code)} comes from {module}")
