@@ -126,4 +126,6 @@ def _machine(target: Target) -> Any:
 def _linker() -> Any:
     """ORC, which reports a bad object or a missing symbol where MCJIT would crash."""
     _initialize()
-    return llvm.create_lljit_compiler()
+    # JITLink maps an object in one piece. The older linker maps code and constants apart, and
+    # aborts the process when they land over 2 GB from each other. Windows still needs that one.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
