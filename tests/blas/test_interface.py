@@ -235,3 +235,12 @@ def test_tracers_and_transforms_see_the_arithmetic():
     expected = work(m)
     assert torch.equal(make_fx(work)(ones(2, 2))(m), expected)
     assert torch.equal(torch.vmap(work)(m[None])[0], expected)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_torch_compile_steps_around_a_routine():
+    def function(a, b):
+        return blas.nrm2(blas.scal(2, blas.gemm(a + 1, b))) - 1
+
+    a, b = torch.randn(2, 5, 5, dtype=torch.float16)
+    assert torch.equal(torch.compile(function, backend="eager")(a, b), function(a, b))

@@ -74,7 +74,7 @@ def test_tracers_see_the_whole_computation():
     traced = make_fx(function)(torch.randn(50))
     compiled = torch.compile(function, fullgraph=True, backend="eager")
     x = torch.randn(50)
-    for graph in (traced, compiled):
+    for graph in (traced, compiled, torch.vmap(function)):
         torch.testing.assert_close(graph(x), function(x), rtol=0, atol=0)
 
 

@@ -1,5 +1,6 @@
 """Everything that can be passed to `ops.linear`. The kernels' arithmetic is tested with them."""
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -171,3 +172,20 @@ def test_tracers_see_a_weight_being_dequantized():
     compiled = torch.compile(product, fullgraph=True, backend="eager")
     for graph in (make_fx(product)(x), compiled):
         assert torch.equal(graph(x), product(x))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda w: bl.QWeight(w, "int8"), TypeError, "from_float"),
+        (lambda w: bl.QWeight.from_float(w.to("meta")), ValueError, "meta device"),
+        (lambda w: bl.QWeight.from_float(w).dequantize("float32"), TypeError, "torch.float32"),
+    ],
+)
+def test_mistakes_with_a_weight(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake(torch.randn(4, 8))
+
+
+def test_a_scheme_takes_numpys_integers():
+    assert repr(bl.Scheme(group_size=np.int64(8))) == repr(bl.Scheme(group_size=8))

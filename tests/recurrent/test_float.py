@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import bitlathe as bl
 from support.guard import guarded
@@ -258,3 +259,22 @@ def test_a_nan_stays_in_its_own_sequence():
 def test_bad_arguments_are_refused(call, kind, message):
     with pytest.raises(kind, match=message):
         call(bl.nn.LSTM(3, 4), torch.randn(5, 2, 3))
+
+
+def test_gradients_that_have_no_memory():
+    module, x = bl.nn.GRU(4, 4), torch.randn(2, 4, requires_grad=True)
+    (lazy_zeros,) = torch.autograd.grad(module(x)[0].sgn().sum(), x)
+    assert not lazy_zeros.any()
+    batched, one_by_one = (
+        torch.autograd.functional.jacobian(lambda x: module(x)[0], x, vectorize=vectorize)
+        for vectorize in (True, False)
+    )
+    torch.testing.assert_close(batched, one_by_one)
+
+
+def test_complex_numbers_and_onnx_get_torchs_own_code(monkeypatch):
+    x = torch.randn(2, 3, dtype=torch.complex64)
+    ours = bl.nn.RNN(3, 4, dtype=x.dtype)
+    assert torch.equal(ours(x)[0], torch.nn.RNN.forward(ours, x)[0])
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    assert "bitlathe" not in make_fx(bl.nn.GRUCell(3, 4))(x.real).code

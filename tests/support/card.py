@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bitlathe.dispatch import ISA_LIMIT, Table, cuda
 from bitlathe.kernels.tables import conv, linear
-from bitlathe.ops import _arrays, _elementwise, _linear, _registry
+from bitlathe.ops import _arrays, _linear, _registry
 
 
 def pretend(monkeypatch, capability, processors):
@@ -21,7 +21,7 @@ def pretend(monkeypatch, capability, processors):
 
     def forget():
         _arrays._prepare.cache_clear()
-        _elementwise._predicates.clear()
+        _arrays.PREDICATE_CALLS.clear()
         _registry._kernels_for.cache_clear()
 
     monkeypatch.setattr(Table, "choose", choose)

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 
 from bitlathe.formats.catalog import number_named
@@ -51,6 +52,9 @@ class Scheme:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weights", number_named(self.weights).name)
+        for name in ("group_size", "svd_rank"):
+            if isinstance(getattr(self, name), np.integer):
+                object.__setattr__(self, name, int(getattr(self, name)))
         look_up("matmul route", self.matmul, {"auto": None, **ROUTES})
         self._check_types()
         self._check_combination()

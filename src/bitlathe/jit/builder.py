@@ -199,8 +199,11 @@ class Builder:
     def barrier(self) -> None:
         """Wait until every thread of the team is here. It is OpenMP's, so idle threads yield."""
         with self.when(self.threads > 1):
-            meet = self.pointer((self._step + 1).load(), I64)
-            self.write(f"call void {meet.name}({self._step}, i64 0, i64 0, ptr null)")
+            self.run_alone((self._step + 1).load(), self._step)
+
+    def run_alone(self, function: Value, block: Pointer) -> None:
+        """Call the generated function at this address as a team of one. It may claim nothing."""
+        self.write(f"call void {self.pointer(function, I64).name}({block}, i64 0, i64 1, ptr null)")
 
     # Instructions, for values and targets
 

@@ -7,14 +7,15 @@ in one parallel region of the OpenMP runtime that torch has loaded, with a barri
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 
 import torch
 
 from bitlathe.jit import openmp
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
+from bitlathe.jit.compiler import Generator, Module
+from bitlathe.jit.targets import Target
 from bitlathe.jit.targets.portable import PORTABLE
 from bitlathe.jit.types import I64, U8
 from bitlathe.jit.values import Index, Pointer
@@ -61,6 +62,11 @@ class Program:
     def of(cls, *functions: int) -> "Program":
         """Functions that share one argument block."""
         return cls((function, 0) for function in functions)
+
+    @classmethod
+    def compile(cls, target: Target, generators: Mapping[str, Generator]) -> "Program":
+        """These generators' functions, in order, on one argument block."""
+        return cls.of(*Module.generate(target, generators).load().values())
 
     def __call__(self, arguments: bytes, threads: int) -> None:
         self.run(self.steps, arguments, threads)

@@ -5,7 +5,9 @@ import threading
 import torch
 from torch import Tensor
 
-ALIGNMENT = 64
+from bitlathe.jit.sizes import CACHE_LINE, round_up
+
+ALIGNMENT = CACHE_LINE
 _KEPT_BYTES = 16 << 20  # a larger request is served once and given back
 
 
@@ -17,7 +19,7 @@ _kept = _Kept()
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def scratch(size: int) -> tuple[int, int, Tensor | None]:

@@ -9,7 +9,6 @@ import torch
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program
 from bitlathe.jit.targets import Target
 from bitlathe.jit.targets.matrix_unit import TILE_ROW_BYTES, TILE_ROWS, MatrixUnit
@@ -72,8 +71,8 @@ def _results(target: Target, names: list[str], vector_bits: int) -> np.ndarray:
     samples[1:, :256] = np.repeat([[255, 255, 128, 127], [127, 128, 128, 127]], 64, axis=1)
     out = np.zeros((len(names), _BYTES), dtype=np.uint8)
     generator = partial(_generate, names, vector_bits)
-    program = Program.of(Module.generate(target, {"self_check": generator}).load()["self_check"])
-    with torch._C._DisableTorchDispatch():
+    program = Program.compile(target, {"self_check": generator})
+    with torch._C._DisableTorchDispatch():  # as tensors, like all that a kernel is given
         tensors = torch.from_numpy(samples), torch.from_numpy(out)
     program(_ARGUMENTS.pack(*(tensor.data_ptr() for tensor in tensors)), 1)
     return out

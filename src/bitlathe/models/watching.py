@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bitlathe.nn._weight import Arrangement
-from bitlathe.ops._recurrent import RECURRENT_OP, multiplied_rows
+from bitlathe.ops._recurrent_operator import RECURRENT_OP, multiplied_rows
 
 aten = torch.ops.aten
 # The positions of the two factors among each product's arguments.

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from bitlathe.formats.names import look_up
 from bitlathe.nn._hooks import quantized_parameters
 from bitlathe.nn._recurrent_stack import run_layer, run_stack
+from bitlathe.ops._operands import is_observed
 
 _VANILLA = {name: f"rnn_{name}" for name in ("tanh", "relu", "sigmoid")}
+_STEP_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _NOT_IN_TORCH = ("rnn_sigmoid", "gru_two_part")
 
 
@@ -18,7 +22,7 @@ class _Recurrent(nn.Module):
     """The parts of a module that depend on its cell. Class attributes suit a converted module."""
 
     hidden_size: int
-    proj_size: int = 0
+    proj_size: int  # of a sequence module
 
     @property
     def _cell(self) -> str:
@@ -26,12 +30,13 @@ class _Recurrent(nn.Module):
 
     def _initial_states(self, hx: Any, input: Tensor, *leading: int) -> list[Tensor]:
         """`hx` as a checked list, or zeros."""
-        shapes = [(*leading, self.proj_size or self.hidden_size)]
-        if is_pair := self._cell.startswith("lstm"):
+        cell = self._cell
+        shapes = [(*leading, self.proj_size if cell == "lstm_projected" else self.hidden_size)]
+        if is_pair := cell.startswith("lstm"):
             shapes.append((*leading, self.hidden_size))
         if hx is None:
             return [input.new_zeros(shape) for shape in shapes]
-        states = list(hx) if is_pair and isinstance(hx, Sequence) else [hx]
+        states = list(hx) if is_pair and isinstance(hx, (tuple, list)) else [hx]
         if len(states) != len(shapes) or not all(isinstance(each, Tensor) for each in states):
             wanted = "a pair of tensors (h, c)" if is_pair else "one tensor"
             raise TypeError(f"the state of {type(self).__name__} must be {wanted}")
@@ -52,12 +57,18 @@ class _Recurrent(nn.Module):
             )
 
     def _suits_torch(self, input: Tensor) -> bool:
-        """On other devices torch has fused kernels of its own for float weights."""
-        return not (input.is_cpu or self._cell in _NOT_IN_TORCH or quantized_parameters(self))
+        """With float weights, torch's own code serves other devices, complex numbers and ONNX."""
+        if input.is_cpu and not input.is_complex() and not _is_exported_to_onnx():
+            return False
+        return self._cell not in _NOT_IN_TORCH and not quantized_parameters(self)
 
     def extra_repr(self) -> str:
         formats = (str(w._qweight._header.format) for w in quantized_parameters(self).values())
         return ", ".join([super().extra_repr(), *dict.fromkeys(formats)])
+
+
+def _is_exported_to_onnx() -> bool:
+    return not is_dynamo_compiling() and is_observed() and torch.onnx.is_in_onnx_export()
 
 
 class _ShapeError(RuntimeError, ValueError):
@@ -109,8 +120,11 @@ class _Step(_Recurrent, nn.RNNCellBase):
         if self._suits_torch(input):
             return super().forward(input, hx)
         states = self._initial_states(hx, input, *input.shape[:-1])
-        parameters = [self.weight_ih, self.weight_hh]
-        parameters += [self.bias_ih, self.bias_hh] if self.bias else []
+        own = self._parameters  # an attribute of a module takes a microsecond to find
+        names = _STEP_PARAMETERS[: 4 if self.bias else 2]
+        parameters: list[Any] = [
+            own[name] if name in own else getattr(self, name) for name in names
+        ]
         if input.dim() == 2:
             return _as_torch_state(run_layer(self._cell, input, states, parameters)[1:])
         _, *states = run_layer(self._cell, input[None], [s[None] for s in states], parameters)
@@ -147,7 +161,7 @@ class _Vanilla(_Recurrent):
 class _LongShortTerm(_Recurrent):
     @property
     def _cell(self) -> str:
-        return "lstm_projected" if self.proj_size else "lstm"
+        return "lstm_projected" if vars(self).get("proj_size") else "lstm"
 
 
 class _Gated(_Recurrent):

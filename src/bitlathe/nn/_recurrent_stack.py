@@ -18,8 +18,9 @@ from bitlathe.kernels.cells import CELLS
 from bitlathe.nn._functions import AS_STORED, is_matrix
 from bitlathe.nn._weight import FUNCTIONS
 from bitlathe.ops._operands import autocast
-from bitlathe.ops._recurrent import recurrent, traced
+from bitlathe.ops._recurrent import recurrent
 from bitlathe.ops._recurrent_layer import Operands
+from bitlathe.ops._recurrent_operator import RECURRENT_OP
 
 Results = tuple[Tensor, ...]  # the output, then the final states
 
@@ -44,7 +45,7 @@ def run_layer(
             w._qweight._description if is_matrix(w, AS_STORED) else "" for w in matrices
         ]
         tensors = [autocast(x), *map(autocast, states), *data, *biases]
-        return traced(cell, tensors, descriptions, batch_sizes, reverse)
+        return RECURRENT_OP(tensors, batch_sizes, cell, "\n".join(descriptions), reverse)  # type: ignore[no-any-return]
     weights = [w._qweight if is_matrix(w, AS_STORED) else w.contiguous() for w in matrices]
     if torch._C._is_any_autocast_enabled():
         x, states = autocast(x), [autocast(state) for state in states]
@@ -53,8 +54,8 @@ def run_layer(
             f"the input ({x.dtype}) and the state ({states[-1].dtype}) must have the dtype of the "
             f"weights ({weights[0].dtype})"
         )
-    operands = Operands(CELLS[cell], x, states, weights, biases, batch_sizes, reverse)
-    return recurrent(operands, spare_input=spare_input)
+    operands = Operands(CELLS[cell], x, states, weights, biases, batch_sizes, reverse, spare_input)
+    return recurrent(operands)
 
 
 def run_stack(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined,unused-ignore]
 from torch.compiler import is_dynamo_compiling
 
@@ -23,9 +24,10 @@ from bitlathe.kernels.problems.elementwise import (
     Shape,
     is_packed,
 )
-from bitlathe.kernels.reference.elementwise import run_elementwise
+from bitlathe.kernels.reference.elementwise import evaluate
 from bitlathe.kernels.tables.elementwise import ELEMENTWISE
-from bitlathe.ops._operands import PLAIN_CLASSES, has_address, is_observed, require_memory
+from bitlathe.ops._memo import Memo
+from bitlathe.ops._operands import PLAIN_CLASSES, has_address, is_observed
 
 _Operand = tuple[Element, Shape, Shape, torch.device, type]  # strides follow the shape
 
@@ -57,6 +59,9 @@ class Prepared(NamedTuple):
         return out
 
 
+PREDICATE_CALLS = Memo[Prepared]()  # by mode. Torch's own are quick, so they get a shortcut
+
+
 def dense(role: str, tensor: object) -> Tensor:
     """`tensor`, with its values as they lie in memory."""
     if not isinstance(tensor, Tensor):
@@ -75,7 +80,7 @@ def _broadcast(shapes: Sequence[Shape]) -> Shape:
 
 
 def _allocator(
-    output: Element, shape: Shape, device: torch.device, *, unseen: bool = False
+    output: Element, shape: Shape, device: torch.device, *, unseen: bool
 ) -> Callable[[], Tensor]:
     if isinstance(output, CodeType):
         shape, output = output.stored_shape(shape), output.stored_dtype
@@ -105,27 +110,28 @@ def _prepare(
     return Prepared(choice, call, shape, allocate)
 
 
-def prepare(mode: str, inputs: Sequence[Array], output: Element) -> Prepared:
+def _prepared_for(mode: str, inputs: Sequence[Array], output: Element) -> Prepared:
     """For inputs of one element type."""
     operands = [
         (x.element, x.shape, x.stored.stride(), x.stored.device, type(x.stored)) for x in inputs
     ]
     prepared = _prepare(mode, output, is_observed(), ISA_LIMIT.get(), *operands)
-    if prepared.choice.target != REFERENCE:
-        for x in inputs:
-            if not has_address(x.stored):
-                require_memory("operand", x.stored)
+    native = prepared.call is not None and prepared.choice.target != REFERENCE
+    if native and not all(has_address(x.stored) for x in inputs):
+        raise ValueError("an operand has no memory: its storage was freed, or it is a lazy zero")
     return prepared
 
 
 def apply(mode: str, inputs: Sequence[Array], output: Grid | torch.dtype) -> Array:
     """A new array with the results of `mode`."""
     grid, element = (output, output.codes) if isinstance(output, Grid) else (None, output)
-    stored, shapes, grids = zip(*inputs, strict=True)
-    if is_dynamo_compiling():
-        shape = torch.broadcast_shapes(*shapes)
-        out = _allocator(element, shape, stored[0].device)()
-        run_elementwise(mode, shapes, stored, out, (*grids, grid))
-        return Array(out, shape, grid)
-    prepared = prepare(mode, inputs, element)
-    return Array(prepared.run(stored, (*grids, grid)), prepared.shape, grid)
+    stored, shapes, own = zip(*inputs, strict=True)
+    grids = () if element == torch.bool else (*own, grid)
+    if is_dynamo_compiling() or _are_functorch_transforms_active():  # neither likes an `out`
+        result = evaluate(mode, shapes, stored, grids).contiguous()
+        result = result.to(element) if isinstance(element, torch.dtype) else result
+        return Array(result, torch.broadcast_shapes(*shapes), grid)
+    prepared = _prepared_for(mode, inputs, element)
+    if not grids:
+        PREDICATE_CALLS.keep(mode, stored, prepared)
+    return Array(prepared.run(stored, grids), prepared.shape, grid)

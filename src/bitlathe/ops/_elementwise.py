@@ -10,14 +10,12 @@ from torch.compiler import is_dynamo_compiling
 from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.kernels.formulas import MODES, PREDICATES, operand_count
-from bitlathe.ops._arrays import Array, Prepared, apply, dense, prepare
-from bitlathe.ops._memo import Memo
+from bitlathe.ops._arrays import PREDICATE_CALLS, Array, apply, dense
 from bitlathe.ops._qtensor import QTensor, QType, grid_of
 
 _OPERAND_COUNTS = {mode: operand_count(formula) for mode, formula in (MODES | PREDICATES).items()}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _COMPARABLE = (*_FLOATS, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-_predicates = Memo[Prepared]()
 
 
 @overload
@@ -35,7 +33,7 @@ def elementwise(
     "isnan", "isinf", "eq", "neq", "lt" and "leq". The result is contiguous.
     """
     if out_type is None and operands and type(mode) is str and not is_dynamo_compiling():
-        prepared = _predicates.recall(mode, operands)
+        prepared = PREDICATE_CALLS.recall(mode, operands)
         if prepared is not None:
             return prepared.run(operands, ())  # type: ignore[arg-type]
     count = look_up("mode", mode, _OPERAND_COUNTS)
@@ -61,7 +59,9 @@ def elementwise(
 def _as_array(operand: object) -> Array:
     if isinstance(operand, QTensor):
         return operand._array
-    tensor = dense("an operand that is no QTensor", operand)
+    if not isinstance(operand, Tensor):
+        raise TypeError(f"an operand must be a QTensor or a tensor, not {type(operand).__name__}")
+    tensor = dense("an operand", operand)
     return Array(tensor, tensor.shape)
 
 
@@ -74,8 +74,4 @@ def _bool_valued(mode: str, inputs: Sequence[Array], out_type: QType | None) -> 
         raise UnsupportedError(
             f"{mode} of plain {dtype_name(element)} tensors gives bools, so it takes no out_type"
         )
-    if is_dynamo_compiling():
-        return apply(mode, inputs, torch.bool).stored
-    prepared, tensors = prepare(mode, inputs, torch.bool), [x.stored for x in inputs]
-    _predicates.keep(mode, tensors, prepared)
-    return prepared.run(tensors, ())
+    return apply(mode, inputs, torch.bool).stored

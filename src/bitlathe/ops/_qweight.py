@@ -18,13 +18,15 @@ from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES, Coded
 from bitlathe.kernels.problems.linear import LookupProblem
 from bitlathe.kernels.tables.lookup import DEQUANTIZE
-from bitlathe.ops._operands import is_observed
+from bitlathe.ops._operands import dense, is_observed
 
 
 class QWeight:
     """A quantized matrix `[outputs, inputs]`, or a stack of them. Make one with `from_float`."""
 
     def __init__(self, header: Header, buffer: Tensor) -> None:
+        if not isinstance(header, Header):
+            raise TypeError("make a QWeight with QWeight.from_float(weight, scheme)")
         layout = Panels(header.format, header.shape)
         fits = buffer.dtype == torch.uint8 and buffer.shape == (layout.nbytes,)
         if not fits or not buffer.is_contiguous():
@@ -50,11 +52,15 @@ class QWeight:
         """With `inputs`, one for each matrix, minimize the error of the outputs instead."""
         if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
             found = dtype_name(weight.dtype) if isinstance(weight, Tensor) else type(weight)
-            raise TypeError(f"a weight to quantize must be a float tensor, not {found}")
+            raise TypeError(
+                f"a weight to quantize must be a float tensor of 16 bits or more, not {found}"
+            )
+        if weight.is_meta:
+            raise ValueError("the weight is on the meta device, so it has no values to quantize")
         shape = tuple(weight.shape)
         format = weight_format(scheme, shape if weight.numel() else None)
         header = Header(shape, weight.dtype, scheme, format)
-        coded = fit_weight(weight, format, inputs, one_scale=scheme.group_size == "tensor")
+        coded = fit_weight(dense(weight), format, inputs, one_scale=scheme.group_size == "tensor")
         return cls._from_coded(header, coded)
 
     @property
@@ -87,11 +93,13 @@ class QWeight:
         return float(low), float(high)
 
     def to(self, device: torch.device | str) -> "QWeight":
-        return QWeight(self._header, self._buffer.to(device))
+        return QWeight(self._header, self._buffer.to(torch.device(device)))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The float weight, in `dtype` or else the type it was made from."""
         dtype = dtype or self.dtype
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"dtype must be one of torch's, such as torch.float32, not {dtype!r}")
         if is_dynamo_compiling() or is_observed():
             out: Tensor = torch.ops.bitlathe.dequantize(self._buffer, self._description, dtype)
             return out

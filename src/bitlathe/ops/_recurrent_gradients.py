@@ -10,10 +10,11 @@ from torch import Tensor
 from bitlathe.dispatch import record
 from bitlathe.kernels.problems.recurrent import Outcome
 from bitlathe.kernels.reference.recurrent import float_product, unroll
+from bitlathe.ops._operands import is_plain
 from bitlathe.ops._recurrent_layer import Operands, layer_of, prepare
 
 
-def followed(operands: Operands) -> tuple[Tensor, ...]:
+def unrolled(operands: Operands) -> tuple[Tensor, ...]:
     """The output and the final states, in operators that every transform can follow."""
     layer = layer_of(operands)
     y, states, _ = unroll(operands.cell, layer, list(map(float_product, layer.matrices)))
@@ -28,16 +29,19 @@ def gradients(
     Without the `kept` arrays the forward pass runs again. Quantized weights count as their float
     values, and rounding the activations as the identity.
     """
-    operands = operands.in_float()
-    choice, kernel, layer = prepare(operands, training=True)
-    if kernel.backward is None or torch.is_grad_enabled():  # the gradient of this may be wanted
-        pull_back = torch.func.vjp(lambda *t: followed(operands.holding(t)), *operands.tensors())[1]
+    operands, incoming = operands.in_float(), [each.contiguous() for each in incoming]
+    choice, kernel, _ = prepare(operands, training=True)
+    # Autograd may send zeros that have no memory, or a batch of gradients in one tensor.
+    readable = all(map(is_plain, [*incoming, *operands.tensors(), *kept]))
+    if kernel.backward is None or not readable or torch.is_grad_enabled():  # then torch follows
+        pull_back = torch.func.vjp(lambda *t: unrolled(operands.holding(t)), *operands.tensors())[1]
         return [
             g if need else None for g, need in zip(pull_back(tuple(incoming)), needed, strict=True)
         ]
 
     record(replace(choice, op="recurrent_backward"))
-    cell, kept = operands.cell, kept or kernel.forward(layer).kept
+    cell, layer = operands.cell, layer_of(operands)
+    kept = kept or kernel.forward(layer).kept
     states, arrays = kernel.backward(layer, Outcome(incoming[0], incoming[1:], kept))
     arrays |= dict(zip(cell.kept, kept, strict=True), input=layer.x)
     runs = {"ih": (("a", range(cell.gates), "input"),), **cell.outer_products}

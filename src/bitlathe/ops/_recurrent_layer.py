@@ -9,27 +9,25 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bitlathe.dispatch import ISA_LIMIT, Choice
+from bitlathe.dispatch import Choice, record
 from bitlathe.kernels.cells import Cell
 from bitlathe.kernels.problems.recurrent import (
     MIDDLE_CODE,
     Layer,
     Matrix,
+    Outcome,
     Quantized,
     RecurrentKernel,
     RecurrentProblem,
     Schedule,
     unsigned_grid,
 )
-from bitlathe.kernels.tables.recurrent import RECURRENT, settle
+from bitlathe.kernels.tables.recurrent import RECURRENT, settle_product
 from bitlathe.ops._operands import require_device
 from bitlathe.ops._qweight import QWeight
 
 Weight = Tensor | QWeight
-Prepared = tuple[Choice, RecurrentKernel, tuple[Quantized | None, ...]]
 
-_REMEMBERED_CALLS = 1024
-_PREPARED: dict[object, Prepared] = {}
 _COMPENSATIONS = WeakIdKeyDictionary()  # by buffer, since an operator makes its QWeight afresh
 _even_schedule = lru_cache(maxsize=16)(Schedule)
 
@@ -42,11 +40,16 @@ class Operands(NamedTuple):
     biases: Sequence[Tensor]  # of `ih` and `hh`, or none
     batch_sizes: Tensor | None  # as in a `PackedSequence`; None if every step has the whole batch
     reverse: bool
+    spare_input: bool = False  # as in `Layer`
 
     def tensors(self) -> list[Tensor]:
         """Those that can have gradients, with a quantized weight's bytes in its place."""
-        weights = (w._buffer if isinstance(w, QWeight) else w for w in self.weights)
+        weights = [w._buffer if isinstance(w, QWeight) else w for w in self.weights]
         return [self.x, *self.states, *weights, *self.biases]
+
+    def descriptions(self) -> str:
+        """A line for each weight, which is empty for a float one."""
+        return "\n".join([w._description if isinstance(w, QWeight) else "" for w in self.weights])
 
     def holding(self, tensors: Sequence[Tensor]) -> "Operands":
         """The same, with other `tensors()`. Quantized weights stay."""
@@ -61,9 +64,19 @@ class Operands(NamedTuple):
         return self._replace(weights=weights)
 
 
+class Prepared(NamedTuple):
+    choice: Choice
+    kernel: RecurrentKernel
+    kinds: tuple[Quantized | None, ...]
+
+    def run(self, operands: Operands) -> Outcome:
+        record(self.choice)
+        return self.kernel.forward(layer_of(operands, self.kinds))
+
+
 def check(operands: Operands) -> None:
     """A module's parameters can be replaced by anything, so their shapes are checked too."""
-    cell, x, states, weights, biases, _, _ = operands
+    cell, x, states, weights, biases, *_ = operands
     (batch, narrow), hidden = states[0].shape, states[-1].shape[1]
     outputs = cell.gates * hidden
     shapes = {"ih": (outputs, x.shape[1]), "hh": (outputs, narrow), "hr": (narrow, hidden)}
@@ -83,7 +96,7 @@ def check(operands: Operands) -> None:
 
 
 def layer_of(operands: Operands, kinds: Sequence[Quantized | None] = ()) -> Layer:
-    _, x, states, weights, biases, batch_sizes, reverse = operands
+    _, x, states, weights, biases, batch_sizes, reverse, spare_input = operands
     matrices = []
     for weight, bias, kind in zip_longest(weights, biases, kinds):
         if isinstance(weight, QWeight):
@@ -91,40 +104,21 @@ def layer_of(operands: Operands, kinds: Sequence[Quantized | None] = ()) -> Laye
             matrices.append(Matrix(weight._buffer, bias, weight._layout, *grid))
         else:
             matrices.append(Matrix(weight, bias))
-    return Layer(
-        x, states, matrices, _schedule(x.shape[0], states[0].shape[0], batch_sizes), reverse
-    )
+    schedule = _schedule(x.shape[0], states[0].shape[0], batch_sizes)
+    return Layer(x, states, matrices, schedule, reverse, spare_input)
 
 
-def prepare(operands: Operands, *, training: bool) -> tuple[Choice, RecurrentKernel, Layer]:
-    """All that there is to check and to choose follows from the key."""
-    key = (
-        operands.cell,
-        training,
-        ISA_LIMIT.get(),
-        *[weight._description for weight in operands.weights if isinstance(weight, QWeight)],
-        *[(tensor.shape, tensor.dtype, tensor.device) for tensor in operands.tensors()],
-    )
-    prepared = _PREPARED.get(key)
-    if prepared is None:
-        if len(_PREPARED) >= _REMEMBERED_CALLS:
-            _PREPARED.clear()
-        prepared = _PREPARED[key] = _choose(operands, training)
-    choice, kernel, kinds = prepared
-    return choice, kernel, layer_of(operands, kinds)
-
-
-def _choose(operands: Operands, training: bool) -> Prepared:
+def prepare(operands: Operands, *, training: bool) -> Prepared:
     check(operands)
     cell, device = operands.cell, operands.x.device.type
     kinds = tuple(
-        settle(w.scheme.matmul, w._header.format, device, tame=name == "hh" and cell.tame)
+        settle_product(w.scheme.matmul, w._header.format, device, tame=name == "hh" and cell.tame)
         if isinstance(w, QWeight)
         else None
         for name, w in zip(cell.matrices, operands.weights, strict=True)
     )
     problem = RecurrentProblem(cell, kinds, operands.x.dtype, device, training)
-    return *RECURRENT.choose(problem), kinds
+    return Prepared(*RECURRENT.choose(problem), kinds)
 
 
 def _grid_and_compensation(weight: QWeight) -> tuple[Tensor, Tensor]:

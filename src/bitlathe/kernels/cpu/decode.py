@@ -11,6 +11,7 @@ from bitlathe.formats.image import Image
 from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD, QUADS, extra_bytes, planes
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div, round_up
 from bitlathe.jit.types import F32, TYPE_OF, U8, U32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.levels import Quad
@@ -67,7 +68,7 @@ class Strip:
 
     @property
     def _code_bytes(self) -> range:
-        return range(-(-self.format.number.bits // 8))
+        return range(ceil_div(self.format.number.bits, 8))
 
     def _quad(self, parts: list[Value]) -> Quad:
         low, *high = (part.view(U8) for part in parts)
@@ -101,11 +102,11 @@ class PackedMatrix:
 
     @property
     def panels(self) -> Value:
-        return (self.rows + (PANEL - 1)) // PANEL
+        return ceil_div(self.rows, PANEL)
 
     @property
     def padded_columns(self) -> Value:
-        return (self.columns + (BLOCK - 1)) & -BLOCK
+        return round_up(self.columns, BLOCK)
 
     @property
     def panel_bytes(self) -> Value:
@@ -134,7 +135,7 @@ class PackedMatrix:
 
     def _scaling(self, panel: Value) -> Pointer:
         format, size = self.format, self.format.group
-        groups = 1 if size is None else (self.padded_columns + (size - 1)) // size
+        groups = 1 if size is None else ceil_div(self.padded_columns, size)
         floats = (self.start + self.panels * self.panel_bytes).view(TYPE_OF[format.scale_dtype])
         return floats + panel * groups * (format.parts * PANEL)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from bitlathe.formats.panels import BLOCK, PANEL, QUAD, QUADS, Panels
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8
@@ -79,12 +78,8 @@ def generate(problem: LookupProblem, v: Builder) -> None:
             (out + index * columns + column).store(weights.to(type), count=columns - column)
 
 
-def module(target: Target, problem: LookupProblem) -> Module:
-    return Module.generate(target, {"lookup": partial(generate, problem)})
-
-
 def build(target: Target, problem: LookupProblem) -> LookupKernel:
-    program = Program.of(module(target, problem).load()["lookup"])
+    program = Program.compile(target, {"lookup": partial(generate, problem)})
 
     def call(layout: Panels, buffer: Tensor, picks: Tensor | None, out: Tensor) -> None:
         weights = out.numel()

@@ -1,4 +1,7 @@
-"""What a recurrent kernel is asked, and how it is called. Callers have validated everything."""
+"""What a recurrent kernel is asked, and how it is called.
+
+Callers have validated everything, and generated kernels get contiguous tensors.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

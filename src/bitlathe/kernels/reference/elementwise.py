@@ -10,7 +10,14 @@ import torch
 from torch import Tensor, where
 
 from bitlathe.formats.qtypes import Grid
-from bitlathe.kernels.problems.elementwise import Grids, Shape
+from bitlathe.kernels.problems.elementwise import (
+    ElementwiseCall,
+    ElementwiseKernel,
+    ElementwiseProblem,
+    Grids,
+    Layout,
+    Shape,
+)
 
 Function = Callable[..., Tensor]
 
@@ -122,11 +129,19 @@ def _values(stored: Tensor, shape: Shape, grid: Grid | None) -> Tensor:
     return decode(grid.codes.unpack(stored, shape), grid)
 
 
-def run_elementwise(
-    mode: str, shapes: Sequence[Shape], inputs: Sequence[Tensor], out: Tensor, grids: Grids
-) -> None:
-    if out.dtype == torch.bool:
-        out.copy_(_BOOL_VALUED[mode](*inputs))
-        return
+def evaluate(mode: str, shapes: Sequence[Shape], inputs: Sequence[Tensor], grids: Grids) -> Tensor:
+    """The result as it is stored, or in F32 if that is plain floats."""
+    if not grids:
+        return _BOOL_VALUED[mode](*inputs)
     result, grid = _QUANTIZED[mode](*map(_values, inputs, shapes, grids[:-1])), grids[-1]
-    out.copy_(result if grid is None else grid.codes.pack(encode(result, grid)))
+    return result if grid is None else grid.codes.pack(encode(result, grid))
+
+
+def build(problem: ElementwiseProblem) -> ElementwiseKernel:
+    def prepare(layouts: Sequence[Layout], _: Shape) -> ElementwiseCall:
+        def call(inputs: Sequence[Tensor], out: Tensor, grids: Grids) -> None:
+            out.copy_(evaluate(problem.mode, [x.shape for x in layouts], inputs, grids))
+
+        return call
+
+    return prepare

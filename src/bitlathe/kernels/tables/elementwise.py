@@ -15,7 +15,7 @@ from bitlathe.kernels.problems.elementwise import (
     ElementwiseKernel,
     ElementwiseProblem,
 )
-from bitlathe.kernels.reference.elementwise import run_elementwise
+from bitlathe.kernels.reference import elementwise as reference
 from bitlathe.kernels.requirements import ON_CPU
 
 # Modes whose arithmetic takes longer than a load for each element.
@@ -66,10 +66,8 @@ def _generated(target: Target) -> Iterator[Candidate[ElementwiseProblem, Element
     yield Candidate(name("formula"), _builder(kernel.prepare, target), [ON_CPU], target)
 
 
-def _reference(problem: ElementwiseProblem) -> ElementwiseKernel:
-    return lambda layouts, _: partial(run_elementwise, problem.mode, [x.shape for x in layouts])
-
-
 _CANDIDATES = [candidate for target in TARGETS.values() for candidate in _generated(target)]
 _CANDIDATES += gpu.ELEMENTWISE
-ELEMENTWISE = Table("elementwise", [*_CANDIDATES, Candidate("elementwise.reference", _reference)])
+ELEMENTWISE = Table(
+    "elementwise", [*_CANDIDATES, Candidate("elementwise.reference", reference.build)]
+)

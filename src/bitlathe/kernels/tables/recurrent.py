@@ -28,7 +28,7 @@ RECURRENT: Table[RecurrentProblem, RecurrentKernel] = Table(
 )
 
 
-def settle(route: str, weights: WeightFormat, device: str, *, tame: bool) -> Quantized:
+def settle_product(route: str, weights: WeightFormat, device: str, *, tame: bool) -> Quantized:
     """What `auto` means for a matrix that meets the states of a `tame` cell, or anything else.
 
     Calibrated integer weights take u8 inputs. Tame states have no outliers to need 16 bits for,

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from torch.compiler import is_dynamo_compiling
 
 from bitlathe.formats.names import dtype_name
 from bitlathe.kernels.problems.blas import Strided
@@ -22,7 +23,7 @@ from bitlathe.ops.blas._operands import (
     shared_types,
 )
 from bitlathe.ops.blas._overlap import check_disjoint
-from bitlathe.ops.blas._plans import choose, options_key, recall
+from bitlathe.ops.blas._plans import choose, options_key, outside_graph, recall
 
 
 def gemm(
@@ -39,6 +40,8 @@ def gemm(
     Pass `a.mT` or `a.mH` for a transposed operand. Leading axes, which broadcast, or lists are the
     batch. With `beta = 0`, c is not read; with `alpha = 0`, a and b are not.
     """
+    if is_dynamo_compiling():
+        return outside_graph(gemm, a, b, c, alpha, beta, compute, out_dtype)
     first, second = scalar("alpha", alpha), scalar("beta", beta)
     kinds, numbers = (first[0], second[0]), (first[1], second[1])
     if c is None and numbers[1] != 0:

@@ -4,15 +4,15 @@ Validating takes as long as multiplying two matrices of 200 x 200. All of it but
 overlap depends only on what `options_key` holds and on the layouts.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
-from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import Choice, record
 from bitlathe.jit.launch import team_size
@@ -52,6 +52,12 @@ class Plan(NamedTuple):
 _plans = Memo[Plan]()
 
 
+@_disable_dynamo  # unlike the public one, it imports nothing until it is called
+def outside_graph(routine: Callable[..., Any], *arguments: object) -> Any:
+    """`torch.compile` breaks its graph once here, and not at each address that a routine takes."""
+    return routine(*arguments)
+
+
 def options_key(values: Sequence[object], *options: object) -> Hashable:
     """With the tensors' layouts, all that a plan depends on. None if it is not to be kept."""
     key = options, team_size(), torch.is_grad_enabled()
@@ -70,7 +76,7 @@ def _with_arrays(key: Hashable, values: Sequence[Any]) -> Hashable:
 
 def recall(key: Hashable, values: Sequence[Any]) -> tuple[Plan, list[Tensor]] | None:
     """The plan of an earlier call with this key, and the values as its tensors."""
-    if key is None or is_dynamo_compiling():
+    if key is None:
         return None
     try:
         tensors = [from_numpy(v).tensor if type(v) is np.ndarray else v for v in values]

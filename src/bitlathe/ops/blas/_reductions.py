@@ -6,6 +6,7 @@ The last axis is the vector. The result has the leading axes, after one for a li
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from bitlathe.kernels.problems.blas import Strided
 from bitlathe.kernels.problems.blas_types import SIGNATURES, resolve
@@ -19,7 +20,7 @@ from bitlathe.ops.blas._operands import (
     shared_types,
     vector_batch,
 )
-from bitlathe.ops.blas._plans import choose, options_key, recall
+from bitlathe.ops.blas._plans import choose, options_key, outside_graph, recall
 
 _NO_POSITION = -1
 
@@ -57,6 +58,8 @@ def iamin(x: Arrays) -> Any:
 def _reduce(
     routine: str, vectors: dict[str, Arrays], compute: DType = None, reverse: bool = False
 ) -> Any:
+    if is_dynamo_compiling():
+        return outside_graph(_reduce, routine, vectors, compute, reverse)
     values = [*vectors.values()]
     key = options_key(values, routine, compute, reverse)
     if recalled := recall(key, values):

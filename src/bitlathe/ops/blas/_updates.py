@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from bitlathe.kernels.problems.blas import ROTM_IDENTITY, Strided
 from bitlathe.kernels.problems.blas_types import SIGNATURES, Row, resolve
@@ -26,7 +27,7 @@ from bitlathe.ops.blas._operands import (
     vector_batch,
 )
 from bitlathe.ops.blas._overlap import check_disjoint
-from bitlathe.ops.blas._plans import choose, options_key, recall
+from bitlathe.ops.blas._plans import choose, options_key, outside_graph, recall
 
 X = TypeVar("X", bound=Arrays)
 Y = TypeVar("Y", bound=Arrays)
@@ -130,6 +131,9 @@ def _update(
     compute: DType = None,
     reverse: bool = False,
 ) -> None:
+    if is_dynamo_compiling():
+        outside_graph(_update, routine, vectors, written, scalars, compute, reverse)
+        return
     slots, values = SIGNATURES[routine].slots, [*vectors.values()]
     typed = {name: scalar(name, value) for name, value in scalars.items()}
     kinds = {name: kind for name, (kind, _) in typed.items()}

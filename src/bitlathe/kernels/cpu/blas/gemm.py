@@ -9,10 +9,9 @@ from torch import Tensor
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
-from bitlathe.jit.sizes import ceil_div
+from bitlathe.jit.sizes import ceil_div, round_up
 from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.types import F64, TYPE_OF, U32
 from bitlathe.jit.values import Value
@@ -59,7 +58,7 @@ def _blocking(tile: Tile, instances: int, m: int, n: int, threads: int) -> Block
     stripes = band * slab_steps(tile)
     totals = stripes + columns * slab_steps(tile)
     biases = totals + rows * columns
-    return Blocking(rows, columns, stripes, totals, biases, biases + ceil_div(rows, LINE) * LINE)
+    return Blocking(rows, columns, stripes, totals, biases, biases + round_up(rows, LINE))
 
 
 def generate(product: Product, problem: BlasProblem, v: Builder) -> None:
@@ -88,12 +87,8 @@ def generate(product: Product, problem: BlasProblem, v: Builder) -> None:
         Piece(v, product, memory, factors, a, b, c, *size).compute()
 
 
-def module(target: Target, product: Product, problem: BlasProblem) -> Module:
-    return Module.generate(target, {"gemm": partial(generate, product, problem)})
-
-
 def build(target: Target, product: Product, problem: BlasProblem) -> BlasKernel:
-    program = Program.of(module(target, product, problem).load()["gemm"])
+    program = Program.compile(target, {"gemm": partial(generate, product, problem)})
     return partial(_bind, program, target.tiles[product.primitive])
 
 

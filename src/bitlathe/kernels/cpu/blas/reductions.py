@@ -15,8 +15,8 @@ from operator import add
 import torch
 
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, F64, I64
 from bitlathe.jit.values import Value
@@ -184,19 +184,12 @@ def generate_combine(problem: BlasProblem, v: Builder) -> None:
         result.element(0).store(tuple(parts[: result.parts]))
 
 
-def module(target: Target, problem: BlasProblem) -> Module:
-    steps = {"fold": generate_fold, "combine": generate_combine}
-    return Module.generate(
-        target,
-        {f"{problem.routine}_{name}": partial(step, problem) for name, step in steps.items()},
-    )
-
-
 def build(target: Target, problem: BlasProblem) -> BlasKernel:
-    program = Program.of(*module(target, problem).load().values())
+    steps = {"fold": partial(generate_fold, problem), "combine": partial(generate_combine, problem)}
+    program = Program.compile(target, steps)
 
     def bind_with_partials(operands: Sequence[Strided]) -> BlasCall:
-        chunks = operands[-1].tensor.numel() * -(-operands[0].tensor.shape[-1] // CHUNK)
+        chunks = operands[-1].tensor.numel() * ceil_div(operands[0].tensor.shape[-1], CHUNK)
         return bind(program, operands, scratch_bytes=chunks * _PARTIAL * F64.size)
 
     return bind_with_partials

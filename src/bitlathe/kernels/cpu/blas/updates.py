@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.blas.vectors import (
@@ -69,9 +68,5 @@ def generate(problem: BlasProblem, v: Builder) -> None:
                 blocks[update.vectors.index(name)].store(result)
 
 
-def module(target: Target, problem: BlasProblem) -> Module:
-    return Module.generate(target, {problem.routine: partial(generate, problem)})
-
-
 def build(target: Target, problem: BlasProblem) -> BlasKernel:
-    return partial(bind, Program.of(*module(target, problem).load().values()))
+    return partial(bind, Program.compile(target, {problem.routine: partial(generate, problem)}))

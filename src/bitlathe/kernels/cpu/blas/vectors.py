@@ -17,6 +17,7 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
+from bitlathe.jit.sizes import CACHE_LINE, ceil_div
 from bitlathe.jit.types import F64, TYPE_OF, Type
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.blas.batches import launches
@@ -25,7 +26,6 @@ from bitlathe.kernels.problems.blas import BlasCall, Strided
 CHUNK = 4096  # elements
 _RUN = 512  # elements that go through the stack at a time
 _REGISTERS = 4  # in a block: enough independent sums to hide the latency of one
-_LINE = 64  # bytes
 _PREFETCH = 2048  # bytes ahead
 _WORTH_SHARING = 1 << 16  # elements
 
@@ -163,7 +163,7 @@ class _Run:
     def block(self, within: Value) -> Block:
         vector, size = self.vector, self._start.type.size
         start = self._start + within * vector.parts
-        for offset in range(0, vector.block_length * vector.parts * size, _LINE):
+        for offset in range(0, vector.block_length * vector.parts * size, CACHE_LINE):
             (start + (_PREFETCH + offset) // size).prefetch()
         return Block(vector, start, vector.block_length)
 
@@ -174,7 +174,7 @@ class _Run:
 
 
 def chunks_per_instance(v: Builder) -> Value:
-    return (ARGUMENTS.integer(v, "length") + (CHUNK - 1)) // CHUNK
+    return ceil_div(ARGUMENTS.integer(v, "length"), CHUNK)
 
 
 @contextmanager

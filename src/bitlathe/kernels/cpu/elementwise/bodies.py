@@ -5,6 +5,7 @@ from collections.abc import Callable
 from bitlathe.formats.qtypes import CodeType
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import CACHE_LINE, round_up
 from bitlathe.jit.types import F32, I32, U8
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.elementwise import codes
@@ -16,7 +17,7 @@ INPUTS = ("x", "y", "z")
 # `settings` points to what this call tells its body, such as scales or a table's address.
 CHUNK = Arguments("count", "settings", "out", *INPUTS)
 
-_LINE_BYTES, _AHEAD_BYTES = 64, 2048
+_AHEAD_BYTES = 2048
 
 
 def block_lanes(v: Builder) -> int:
@@ -26,7 +27,7 @@ def block_lanes(v: Builder) -> int:
 
 def whole_blocks(v: Builder, count: Value) -> Value:
     """How many elements a body reads and writes when it is asked for `count`."""
-    return count + (block_lanes(v) - 1) & -block_lanes(v)
+    return round_up(count, block_lanes(v))
 
 
 def each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., Value]) -> None:
@@ -36,7 +37,7 @@ def each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., V
     ]
     with v.loop(0, CHUNK.integer(v, "count"), lanes) as i:
         for stream in (*inputs, out):  # the processor by itself reaches less far ahead
-            for line in range(0, lanes * stream.type.size, _LINE_BYTES):
+            for line in range(0, lanes * stream.type.size, CACHE_LINE):
                 ((stream + i).view(U8) + (_AHEAD_BYTES + line)).prefetch()
         (out + i).store(compute(*((x + i).load(lanes) for x in inputs)))
 

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div, round_up
 from bitlathe.jit.types import I64, U8, Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.elementwise.bodies import CHUNK, INPUTS, whole_blocks
 from bitlathe.kernels.cpu.elementwise.gather import dense_operand
-from bitlathe.kernels.cpu.elementwise.storage import Storage
+from bitlathe.kernels.cpu.elementwise.storage import Storage, lane_type
 from bitlathe.kernels.cpu.elementwise.walk import Walk
+from bitlathe.kernels.problems.elementwise import ElementwiseProblem, is_packed
 
 # `slots` counts the output's elements and, when it is packed, the unused nibble that follows each
 # row of `columns` if that is odd. Each walk and `settings` are byte offsets within this block.
@@ -36,6 +38,11 @@ class Traffic:
     output: Type
     packed_output: bool
 
+    @classmethod
+    def of(cls, problem: ElementwiseProblem) -> "Traffic":
+        input, output = ((lane_type(e), is_packed(e)) for e in (problem.input, problem.output))
+        return cls(problem.operands, *input, *output)
+
 
 def generate(traffic: Traffic, v: Builder) -> None:
     slots, columns = ARGUMENTS.integer(v, "slots"), ARGUMENTS.integer(v, "columns")
@@ -55,7 +62,7 @@ def generate(traffic: Traffic, v: Builder) -> None:
     pass_on("settings", within_block("settings").address)
     length = _CHUNK_BYTES // max(traffic.input.size, traffic.output.size)
     # Even shares, as torch's own operators take: each thread finds its part in its own cache.
-    with v.loop(*v.share((slots + (length - 1)) // length)) as chunk:
+    with v.loop(*v.share(ceil_div(slots, length))) as chunk:
         slot = chunk * length
         first = position(slot)
         count = position(v.minimum(slot + length, slots)) - first
@@ -69,9 +76,7 @@ def generate(traffic: Traffic, v: Builder) -> None:
         in_place = count.equals(whole_blocks(v, count)) & int(not out.is_packed)
         pass_on("out", v.select(in_place, (out.start + first).address, scratch.address))
         pass_on("count", count)
-        v.write(
-            f"call void {ARGUMENTS.pointer(v, 'body', U8).name}({call}, i64 0, i64 1, ptr null)"
-        )
+        v.run_alone(ARGUMENTS.integer(v, "body"), call)
         with v.when(~in_place):
             _write_rows(v, scratch.view(traffic.output), count, out, slot, columns)
 
@@ -81,7 +86,7 @@ def _write_rows(
 ) -> None:
     """Copy or pack `count` results, the first of which belongs at `slot`."""
     lanes, unit = v.lanes(results.type), 2 if out.is_packed else 1
-    pitch = columns + (unit - 1) & -unit
+    pitch = round_up(columns, unit)
     done, at, column = (v.variable(v.index(start)) for start in (0, slot, slot % pitch))
     with v.repeat(lambda: done.value < count):
         run, length = results + done.value, v.minimum(columns - column.value, count - done.value)

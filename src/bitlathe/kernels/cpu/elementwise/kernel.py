@@ -16,7 +16,6 @@ from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.elementwise import bodies, driver
-from bitlathe.kernels.cpu.elementwise.storage import lane_type
 from bitlathe.kernels.cpu.elementwise.walk import pack_walk
 from bitlathe.kernels.problems.elementwise import (
     ElementwiseCall,
@@ -24,7 +23,6 @@ from bitlathe.kernels.problems.elementwise import (
     Grids,
     Layout,
     Shape,
-    is_packed,
 )
 
 Body = Callable[[ElementwiseProblem, Builder], None]
@@ -33,24 +31,13 @@ _WORTH_SHARING = 1 << 15  # elements
 _GRID = struct.Struct("fi")
 
 
-def driver_module(target: Target, traffic: driver.Traffic) -> Module:
-    return Module.generate(target, {"elementwise_driver": partial(driver.generate, traffic)})
-
-
 def body_module(target: Target, body: Body, problem: ElementwiseProblem) -> Module:
     return Module.generate(target, {"elementwise_body": partial(body, problem)})
 
 
-def traffic_of(problem: ElementwiseProblem) -> driver.Traffic:
-    input, output = problem.input, problem.output
-    return driver.Traffic(
-        problem.operands, lane_type(input), is_packed(input), lane_type(output), is_packed(output)
-    )
-
-
 @cache
 def _driver(target: Target, traffic: driver.Traffic) -> Program:
-    return Program.of(*driver_module(target, traffic).load().values())
+    return Program.compile(target, {"elementwise_driver": partial(driver.generate, traffic)})
 
 
 @cache
@@ -63,7 +50,7 @@ def launcher(
     target: Target, body: Body, problem: ElementwiseProblem, layouts: Sequence[Layout], shape: Shape
 ) -> Callable[[Sequence[Tensor], Tensor, bytes], None]:
     """A function of the inputs, the output, and the settings that `body` reads."""
-    traffic = traffic_of(problem)
+    traffic = driver.Traffic.of(problem)
     program, body_address = _driver(target, traffic), _body(target, body, replace(problem, size=1))
     slots = columns = prod(shape)
     if traffic.packed_output and (odd := prod(shape[-1:])) % 2:

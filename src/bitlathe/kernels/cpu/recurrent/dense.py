@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.shuffles import transposed
+from bitlathe.jit.sizes import ceil_div, round_up
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32
 from bitlathe.jit.values import Pointer, Value
@@ -19,13 +20,9 @@ _STEP = 4  # columns that are transposed or multiplied at once
 _LINE = 16  # floats
 
 
-def _padded(columns: Size) -> Size:
-    return (columns + (_STEP - 1)) & -_STEP
-
-
 def _row_stride(columns: Size) -> Size:
     """An odd number of cache lines, so that rows fall in different sets."""
-    return ((columns + (_LINE - 1)) & -_LINE) | _LINE
+    return round_up(columns, _LINE) | _LINE
 
 
 @dataclass(frozen=True)
@@ -36,12 +33,12 @@ class Dense(Multiplier):
         return target.tiles[FLOATS.primitive].columns
 
     def room(self, target: Target, rows: Size, columns: Size, kept_outputs: Size) -> Size:
-        panels = (kept_outputs + self.width(target)) * _padded(columns)
+        panels = (kept_outputs + self.width(target)) * round_up(columns, _STEP)
         return (panels + rows * _row_stride(columns)) * F32.size
 
     def serve(self, v: Builder, request: Request) -> None:
         columns, stride = request.columns, _row_stride(request.columns)
-        panel_floats = _padded(columns) * self.width(v.target)
+        panel_floats = round_up(columns, _STEP) * self.width(v.target)
         kept_panels = request.keep * request.gates * (request.pitch // self.width(v.target))
         panels = v.pointer(request.room, F32)
         rows = panels + (kept_panels + 1) * panel_floats
@@ -52,7 +49,7 @@ class Dense(Multiplier):
             panel = panels + request.keep * stripe.slot * panel_floats
             with v.when((request.keep * request.turn).equals(0)):
                 (_copy_panel if self.transposed else _transpose_panel)(v, stripe, panel)
-                with v.loop(columns, _padded(columns)) as column:
+                with v.loop(columns, round_up(columns, _STEP)) as column:
                     (panel + column * stripe.width).store(v.constant(0, F32, stripe.width))
             _multiply(v, stripe, rows, panel)
 
@@ -93,7 +90,7 @@ def _multiply(v: Builder, stripe: Stripe, rows: Pointer, panel: Pointer) -> None
     request, finish = stripe.request, stripe.finisher()
     tallest, lanes = v.target.tiles[FLOATS.primitive].rows, v.lanes()
     stride, vectors = _row_stride(request.columns), stripe.width // lanes
-    tiles, done = (request.rows + (tallest - 1)) // tallest, v.variable(v.index(0))
+    tiles, done = ceil_div(request.rows, tallest), v.variable(v.index(0))
     with v.loop(tiles) as tile:
         top = done.value
         wanted = (request.rows - top) // (tiles - tile)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
-from bitlathe.jit.types import F32, I64, U8
+from bitlathe.jit.types import F32, I64
 from bitlathe.jit.values import Index, Pointer, Value
 
 Size = Any  # an int while planning, and a Value in generated code: the arithmetic is the same
@@ -44,7 +45,7 @@ def send(v: Builder, function: Value, **fields: Index) -> None:
     block = v.stack(I64, len(Request._fields))
     for slot, name in enumerate(Request._fields):
         (block + slot).store(v.index(fields[name]))
-    v.write(f"call void {v.pointer(function, U8).name}({block}, i64 0, i64 1, ptr null)")
+    v.run_alone(function, block)
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Multiplier(ABC):
             gate = ordered(gate_position, request.gates)
             start = request.first + gate * request.gate_step
             lead = start & (width - 1)
-            total = (lead + request.units + (width - 1)) // width
+            total = ceil_div(lead + request.units, width)
             with v.loop(total) as position:
                 index = ordered(position, total)
                 offset = index * width - lead

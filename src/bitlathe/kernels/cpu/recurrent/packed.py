@@ -7,6 +7,7 @@ from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import SMALLEST_PEAK
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.math.pieces import ROUNDER, clamp
+from bitlathe.jit.sizes import round_up
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, U8
 from bitlathe.jit.values import Pointer, Value
@@ -54,7 +55,7 @@ class Packed(Multiplier):
         return tile_for(target, self.arithmetic).columns
 
     def room(self, target: Target, rows: Size, columns: Size, kept_outputs: Size) -> Size:
-        encoded = rows * row_stride(self.arithmetic, (columns + (BLOCK - 1)) & -BLOCK)
+        encoded = rows * row_stride(self.arithmetic, round_up(columns, BLOCK))
         return encoded + thread_scratch_bytes(target, self.arithmetic)
 
     def serve(self, v: Builder, request: Request) -> None:

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from bitlathe.jit.arguments import Arguments
-from bitlathe.jit.scratch import ALIGNMENT
+from bitlathe.jit.scratch import aligned
+from bitlathe.jit.sizes import ceil_div, round_up
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32
 from bitlathe.kernels.cells import Cell, Phase, Times
@@ -65,11 +66,12 @@ class Pass:
 
     @cached_property
     def arrays(self) -> tuple[str, ...]:
+        """First those that the pass is given, then those that it fills."""
         cell = self.cell
         if not self.is_forward:
             return ("dy", *(f"d{state}" for state in cell.states), *cell.kept, *cell.gradients)
         kept = cell.kept if self.purpose == "training" else ()
-        return ("input", "initial_h", "y", *cell.states, *cell.between, *kept)
+        return ("input", "initial_h", *cell.states, "y", *cell.between, *kept)
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -91,7 +93,7 @@ class Pass:
         return self.multipliers[self.cell.matrices.index(matrix)]
 
     def share(self, units: Size, sharers: Size) -> Size:
-        return ((units + (sharers - 1)) // sharers + (self.grain - 1)) & -self.grain
+        return round_up(ceil_div(units, sharers), self.grain)
 
     def jobs(self, sizes: Sizes) -> dict[Times, Job]:
         gates, hidden, narrow = self.cell.gates, sizes.hidden, sizes.narrow
@@ -120,5 +122,5 @@ class Pass:
         for times, job in self.jobs(sizes).items():
             rooms[times], kept = size, job.keep * pitch * len(job.gates)
             room = self.multiplier(times.matrix).room(self.target, job.rows, job.columns, kept)
-            size += (room + (ALIGNMENT - 1)) & -ALIGNMENT
+            size += aligned(room)
         return Places(pitch, input_totals, totals, rooms, size)
