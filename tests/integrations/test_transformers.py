@@ -186,3 +186,11 @@ def test_the_memory_footprint_is_the_packed_size(folder):
     size = bl.report(model)
     assert model.get_memory_footprint(return_buffers=False) == size.nbytes
     assert bl.dequantize(model).get_memory_footprint(return_buffers=False) == size.float_nbytes
+
+
+def test_saving_a_float_model_does_not_mark_it_as_quantized(tmp_path):
+    model = causal_model()
+    bl.save(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    assert "bitlathe" not in (tmp_path / "theirs/config.json").read_text()
+    assert same_state(bl.load(tmp_path / "ours"), model)

@@ -163,3 +163,8 @@ def test_each_weight_gets_the_narrowest_width_under_a_threshold():
     assert formats(bl.quantize(model(), "int4", max_error=0.04)) == {"0": "int5", "3": "int4"}
     with pytest.warns(UserWarning, match="even at 8 bits"):
         assert formats(bl.quantize(model(), max_error=1e-4))["0"] == "float32"
+
+
+def test_a_loader_with_labels_gets_a_hint():
+    with pytest.raises(TypeError, match="no labels"):
+        bl.quantize(nn.Linear(8, 8), calibration=[(torch.ones(2, 8), torch.zeros(2))])

@@ -133,6 +133,8 @@ def test_loading_says_what_it_lacks(saved):
     _, folder = saved
     with pytest.raises(FileNotFoundError, match="no folder"):
         bl.load(folder / "absent")
+    with pytest.raises(NotADirectoryError, match="name the folder"):
+        bl.load(folder / "model.safetensors")
     with pytest.raises(ValueError, match="pass it as `model=`"):
         bl.load(folder)
     with torch.device("meta"):
@@ -157,6 +159,13 @@ def test_a_folder_in_use_is_refused(saved, tmp_path):
 class Note:
     def save_pretrained(self, folder):
         Path(folder, "note.txt").write_text("kept")
+
+
+def test_an_extra_may_come_alone_but_must_save_itself(tmp_path):
+    with pytest.raises(TypeError, match="save_pretrained"):
+        bl.save(mlp(), tmp_path, extras=["tokenizer"])
+    bl.save(mlp(), tmp_path, extras=Note())
+    assert (tmp_path / "note.txt").exists()
 
 
 def test_overwriting_keeps_other_files(tmp_path):

@@ -149,3 +149,8 @@ def test_dequantize_gives_plain_trainable_layers_and_keeps_ties():
     assert model.body.weight.requires_grad
     assert error(model(TOKENS), expected) < 0.02
     TiedModel().load_state_dict(model.state_dict())
+
+
+def test_float_is_not_mistaken_for_float16():
+    with pytest.raises(ValueError, match="None leaves a layer in float"):
+        bl.quantize(mlp(), layers={"0": "float"})

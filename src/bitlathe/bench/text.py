@@ -65,7 +65,7 @@ def _json_entries(path: Path) -> Iterator[tuple[str, Any]]:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             cut = f"; only {_MOST_JSON:,} characters are read" if len(text) == _MOST_JSON else ""
-            raise ValueError(f"{place} is not JSON: {error}{cut}") from None
+            raise ValueError(f"{path} is not JSON: {error}{cut}") from None
         if isinstance(value, list) and not _is_chat(value):
             yield from ((f"item {n} on {place}", item) for n, item in enumerate(value, start=1))
         else:

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.quantizers import auto, base
+from transformers.utils.versions import require_version
 
 from bitlathe.integrations.config import BitlatheConfig, config_for
 from bitlathe.integrations.loading import (
@@ -28,6 +29,7 @@ from bitlathe.nn._parallel import require_whole
 from bitlathe.nn._weight import QuantizedWeight
 
 _Quantizer: Any = base.HfQuantizer  # its signatures change from release to release
+_OLDEST = "transformers>=5.27"  # as in the `hf` extra; older loaders skip some of our steps
 _MESH: ContextVar[object] = ContextVar("mesh", default=None)  # from `load` to the quantizer
 
 
@@ -82,6 +84,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
+        require_version(_OLDEST, "bitlathe needs it to load a quantized model.")
         require_no_offload(context.get("device_map"))
         files = context.get("checkpoint_files") or ()
         if self.pre_quantized:

@@ -53,9 +53,13 @@ def as_batches(calibration: Calibration) -> list[Batch]:
 
 
 def call(model: nn.Module, batch: Batch) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(batch) if isinstance(batch, Tensor) or _is_packed(batch) else model(*batch)
+    try:
+        if isinstance(batch, Mapping):
+            return model(**batch)
+        return model(batch) if isinstance(batch, Tensor) or _is_packed(batch) else model(*batch)
+    except TypeError as error:
+        error.add_note("A calibration batch holds the model's own arguments: no labels, no text.")
+        raise
 
 
 @contextmanager

@@ -39,6 +39,8 @@ class Recipe:
         layers = {} if layers is None else layers
         if not isinstance(layers, Mapping) or not all(isinstance(key, str) for key in layers):
             raise TypeError(f"layers must map name patterns to a scheme or None, not {layers!r}")
+        if "float" in layers.values():  # which is how the command line spells it
+            raise ValueError("in layers, None leaves a layer in float")
         schemes = {
             key: None if value is None else as_scheme(value) for key, value in layers.items()
         }

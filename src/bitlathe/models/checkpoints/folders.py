@@ -44,8 +44,12 @@ def require_finished(folder: Path) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file; name the folder that holds the checkpoint")
     if not folder.is_dir():
-        raise FileNotFoundError(f"there is no folder {folder}")
+        raise FileNotFoundError(
+            f"there is no folder {folder} (for a hub name, use from_pretrained)"
+        )
     require_finished(folder)
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a bitlathe checkpoint: it has no {CONFIG}")

@@ -3,7 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -13,7 +14,8 @@ from bitlathe.formats.scheme import Scheme
 from bitlathe.models.checkpoints import folders
 from bitlathe.models.checkpoints.folders import Folder
 from bitlathe.models.checkpoints.staging import staged
-from bitlathe.models.libraries import library_of
+from bitlathe.models.convert import is_quantized
+from bitlathe.models.libraries import Library, library_of
 from bitlathe.models.recipe import Recipe
 from bitlathe.models.sites import find_sites
 from bitlathe.nn._parallel import require_whole
@@ -34,6 +36,9 @@ def save(
         extras: Tokenizers and the like, whose `save_pretrained` is part of the same save.
     """
     recipe = usual_recipe(model)
+    extras = list(extras) if isinstance(extras, Iterable) else [extras]
+    if not all(hasattr(extra, "save_pretrained") for extra in extras):
+        raise TypeError("extras must be objects with a save_pretrained method, such as tokenizers")
     require_whole(model)
     for key, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor):
@@ -43,9 +48,7 @@ def save(
     with staged(folder, overwrite=overwrite) as staging:
         try:
             if library := library_of(model):
-                if getattr(model, "quantization_method", None) != folders.METHOD:
-                    library.attach(model, recipe)
-                model.save_pretrained(staging)  # type: ignore[operator]
+                _save_pretrained(library, model, staging)
             else:
                 save_file(_tensors_of(model), staging / folders.WEIGHTS, metadata={"format": "pt"})
                 config = {"quantization_config": folders.quantization_config(recipe)}
@@ -54,6 +57,16 @@ def save(
             raise OSError(f"cannot write the weights to {folder}: {error}") from error
         for extra in extras:
             extra.save_pretrained(str(staging))
+
+
+def _save_pretrained(library: Library, model: Any, folder: Path) -> None:
+    if getattr(model, "quantization_method", None) != folders.METHOD:
+        library.attach(model, usual_recipe(model))
+    try:
+        model.save_pretrained(folder)
+    finally:
+        if not is_quantized(model):  # or its own later saves would claim to be quantized
+            library.attach(model, None)
 
 
 def usual_recipe(model: nn.Module) -> Recipe:
