@@ -38,7 +38,8 @@ def test_llm(measure, llama):
     size, decode, prefill = measure("llm", "--model", llama)["results"]
     sizes = {entry["name"]: entry["value"] for entry in size["entries"]}
     assert sizes["bitlathe int4"] < sizes["bitlathe int8"] < sizes["torch f32"] / 3
-    assert sizes["bitlathe int8"] < sizes["quantize_dynamic"] < sizes["torch f32"]
+    if "quantize_dynamic" not in size["skipped"]:  # torch has no engine for it on some processors
+        assert sizes["bitlathe int8"] < sizes["quantize_dynamic"] < sizes["torch f32"]
     for speed in (decode, prefill):
         baseline, *_, int8, int4 = (entry["figures"]["kl"] for entry in speed["entries"])
         assert baseline == 0 < int8 < int4
