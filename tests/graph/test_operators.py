@@ -85,11 +85,23 @@ def test_attention(isa):
         repeated = (x.repeat_interleave(3, 1) for x in (k, v))
         return attention(q, k, v, is_causal=True, enable_gqa=True), attention(q, *repeated, mask)
 
-    for queries, keys in [(37, 37), (4, 45), (18, 7)]:
-        q, (k, v) = torch.randn(2, queries, 6, 24).transpose(1, 2), torch.randn(2, 2, 2, keys, 24)
+    for queries, keys in [(101, 101), (4, 141), (18, 7)]:
+        q, (k, v) = torch.randn(2, queries, 6, 20).transpose(1, 2), torch.randn(2, 2, 2, keys, 20)
         mask = torch.rand(2, 1, queries, keys) > 0.3
         mask[0, 0, 1] = False  # a query that sees nothing
+        mask[1, 0, 2, :-1] = False  # and one that sees nothing in its first chunks
         assert kernels(check(attend, q * 3, k, v, mask)) == ["attention", "loop", "attention"]
+
+
+def test_attention_stays_within_its_operands_at_any_number_of_queries():
+    attend = torch.compile(F.scaled_dot_product_attention, backend="bitlathe")
+    for queries, keys in [(9, 50), (2, 65), (70, 3), (3, 129)]:
+        shapes = [(1, 3, queries, 7), (1, 3, keys, 7), (1, 3, keys, 7), (queries, keys)]
+        *operands, mask = (guarded(torch.randn(shape)) for shape in shapes)
+        expected = F.scaled_dot_product_attention(*operands, mask)
+        torch.testing.assert_close(attend(*operands, mask), expected)
+    sideways = torch.randn(keys, queries).T
+    assert kernels(check(F.scaled_dot_product_attention, *operands, sideways))[-1] == "attention"
 
 
 def test_attention_in_halves():

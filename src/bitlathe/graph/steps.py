@@ -13,7 +13,7 @@ import torch
 from bitlathe.dispatch import Choice
 from bitlathe.formats.panels import BLOCK, Panels
 from bitlathe.graph.nodes import Attend, Convolve, Linear, Lookup, Loop, Node, Pool
-from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up
+from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up, size_of
 from bitlathe.graph.views import COUNTER, View
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.targets import TARGETS
@@ -212,9 +212,10 @@ def _attention(node: Attend) -> list[Step]:
     (batch, heads, queries, depth), keys = node.query.shape, node.key.shape[2]
     few = at_most(queries, attention.FEW_QUERIES)
     mask_dtype = (node.mask or node.query).dtype
-    kernel = attention.Attention(node.query.dtype, mask_dtype, depth, node.value.shape[3], few)
+    group, value_depth = size_of(heads // node.key.shape[1]), node.value.shape[3]
+    kernel = attention.Attention(node.query.dtype, mask_dtype, depth, value_depth, group, few)
     choice, function = fused.ATTENTION.choose(kernel)
-    floats = (keys + attention.SPARE_KEYS + depth) * attention.block_of(TARGETS[choice.target])
+    partials = kernel.shared_floats(batch * heads, rounded_up(keys, attention.KEYS_AT_ONCE))
     tensors: dict[str, Slot] = {}
     for name in attention.TENSORS:
         view = getattr(node, name)
@@ -224,13 +225,12 @@ def _attention(node: Attend) -> list[Step]:
         attention.ARGUMENTS,
         batch=batch,
         heads=heads,
-        group=heads // node.key.shape[1],
         queries=queries,
         keys=keys,
         causal=int(node.causal),
         scale_bits=struct.unpack("i", struct.pack("f", node.scale))[0],
-        scratch=scratch(floats * 4),
-        mask_step=node.mask and node.mask.strides[3],
+        scratch=scratch(kernel.thread_floats(TARGETS[choice.target]) * 4),
+        partials=View.new(torch.float32, (partials,)),
         **tensors,
     )
     is_small = bool(at_most(product((node.query.elements, keys)), _WORTH_SHARING // 4))

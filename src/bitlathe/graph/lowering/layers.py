@@ -17,7 +17,7 @@ from bitlathe.graph.nodes import (
     Node,
     Weight,
 )
-from bitlathe.graph.sizes import product, rounded_up
+from bitlathe.graph.sizes import product, quotient, rounded_up
 from bitlathe.graph.views import View
 from bitlathe.kernels.cpu.activations import row_stride
 from bitlathe.kernels.expressions import Totals, load
@@ -76,12 +76,16 @@ def _attention(call: Call, query: View, key: View, value: View, *options: Any) -
     require(all(isinstance(x.shape[3], int) for x in tensors), "the size of its heads varies")
     require(all(x.strides[3] == 1 for x in (out, *tensors)), "its heads are strided")
     require(key.shape[:3] == value.shape[:3] and key.shape[0] == query.shape[0], "it broadcasts")
+    require(isinstance(quotient(query.shape[1], key.shape[1]), int), "its groups of heads vary")
     require(key.elements != 0, "it has no keys")
+    nodes: list[Node] = []
     if mask is not None:
         require(mask.dtype.is_floating_point, "its mask is not additive")
+        if (rows := mask.expanded((*mask.shape[:-1], key.shape[2]))).strides[-1] != 1:
+            mask = copied(rows, View.new(mask.dtype, rows.shape), nodes)
         mask = mask.expanded((*query.shape[:3], key.shape[2]))
     scale = query.shape[3] ** -0.5 if scale is None else scale
-    return [Attend(out, query, key, value, mask, causal, scale), other_results(call)]
+    return [*nodes, Attend(out, query, key, value, mask, causal, scale), other_results(call)]
 
 
 RULES: dict[str, Rule] = {

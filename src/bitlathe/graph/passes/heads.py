@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from bitlathe.graph.nodes import Attend, Graph, Loop, Node
 from bitlathe.graph.passes.loops import sole_loops
+from bitlathe.graph.sizes import quotient
 from bitlathe.graph.views import Buffer, Split, View, correspondence
 
 _HEADS = 1
@@ -17,6 +18,8 @@ def share_heads(graph: Graph) -> Graph:
             return node
         key, value = _unrepeated(node.key, loops), _unrepeated(node.value, loops)
         if key is None or value is None or key.shape[_HEADS] != value.shape[_HEADS]:
+            return node
+        if not isinstance(quotient(node.query.shape[_HEADS], key.shape[_HEADS]), int):
             return node
         return replace(node, key=key, value=value)
 

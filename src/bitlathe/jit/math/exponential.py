@@ -42,6 +42,13 @@ def exp(x: Value) -> Value:
     return x.builder.multiply_add(q, first, first) * second
 
 
+def moderate_exp(x: Value) -> Value:
+    """For `x` within +-87, or NaN."""
+    biased, q = _split(x, 127)
+    scale = _power_of_two(biased)
+    return x.builder.multiply_add(scale, q, scale)
+
+
 def moderate_expm1(x: Value) -> Value:
     """`e**x - 1` for `x` within +-87, or NaN."""
     biased, q = _split(x, 127)
