@@ -62,7 +62,7 @@ class Prepared(NamedTuple):
 PREDICATE_CALLS = Memo[Prepared]()  # by mode. Torch's own are quick, so they get a shortcut
 
 
-def dense(role: str, tensor: object) -> Tensor:
+def require_dense(role: str, tensor: object) -> Tensor:
     """`tensor`, with its values as they lie in memory."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{role} must be a tensor, not {type(tensor).__name__}")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bitlathe.formats.blocked import LAYOUTS, Form, Layout
 from bitlathe.formats.names import look_up
-from bitlathe.ops._arrays import dense
+from bitlathe.ops._arrays import require_dense
 from bitlathe.ops._conv_settings import per_axis
 from bitlathe.ops._qtensor import QTensor
 
@@ -73,7 +73,7 @@ def filter_from_layout(w: Operand, layout: str, groups: int = 1) -> Operand:
 
 
 def numbers_of(role: str, operand: object) -> Tensor:
-    return operand.codes if isinstance(operand, QTensor) else dense(f"the {role}", operand)
+    return operand.codes if isinstance(operand, QTensor) else require_dense(f"the {role}", operand)
 
 
 def plain_shape(role: str, image: Shape, layout: Layout) -> Shape:

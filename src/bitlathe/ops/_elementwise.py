@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.kernels.formulas import MODES, PREDICATES, operand_count
-from bitlathe.ops._arrays import PREDICATE_CALLS, Array, apply, dense
+from bitlathe.ops._arrays import PREDICATE_CALLS, Array, apply, require_dense
 from bitlathe.ops._qtensor import QTensor, QType, grid_of
 
 _OPERAND_COUNTS = {mode: operand_count(formula) for mode, formula in (MODES | PREDICATES).items()}
@@ -61,7 +61,7 @@ def _as_array(operand: object) -> Array:
         return operand._array
     if not isinstance(operand, Tensor):
         raise TypeError(f"an operand must be a QTensor or a tensor, not {type(operand).__name__}")
-    tensor = dense("an operand", operand)
+    tensor = require_dense("an operand", operand)
     return Array(tensor, tensor.shape)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.qtypes import CODE_TYPES, CodeType, Grid
-from bitlathe.ops._arrays import Array, apply, dense
+from bitlathe.ops._arrays import Array, apply, require_dense
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST = torch.finfo(torch.float32).max
@@ -24,7 +24,7 @@ def _code_type(name: object) -> CodeType:
 
 
 def _floats(x: object) -> Tensor:
-    x = dense("what is quantized", x)
+    x = require_dense("what is quantized", x)
     if not x.is_floating_point():
         raise TypeError(f"only float tensors can be quantized, not {dtype_name(x.dtype)}")
     return x.detach() if x.dtype in _FLOATS else x.detach().float()
@@ -94,7 +94,7 @@ class QTensor:
     """
 
     def __init__(self, codes: Tensor, qtype: QType) -> None:
-        grid, codes = grid_of("qtype", qtype), dense("codes", codes)
+        grid, codes = grid_of("qtype", qtype), require_dense("codes", codes)
         type = grid.codes
         if codes.dtype not in _INTEGERS:
             raise TypeError(

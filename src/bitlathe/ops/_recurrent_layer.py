@@ -16,7 +16,7 @@ from bitlathe.kernels.problems.recurrent import (
     Layer,
     Matrix,
     Outcome,
-    Quantized,
+    QuantizedProduct,
     RecurrentKernel,
     RecurrentProblem,
     Schedule,
@@ -67,7 +67,7 @@ class Operands(NamedTuple):
 class Prepared(NamedTuple):
     choice: Choice
     kernel: RecurrentKernel
-    kinds: tuple[Quantized | None, ...]
+    kinds: tuple[QuantizedProduct | None, ...]
 
     def run(self, operands: Operands) -> Outcome:
         record(self.choice)
@@ -95,7 +95,7 @@ def check(operands: Operands) -> None:
         require_device("input, a state or a parameter", tensor, device)
 
 
-def layer_of(operands: Operands, kinds: Sequence[Quantized | None] = ()) -> Layer:
+def layer_of(operands: Operands, kinds: Sequence[QuantizedProduct | None] = ()) -> Layer:
     _, x, states, weights, biases, batch_sizes, reverse, spare_input = operands
     matrices = []
     for weight, bias, kind in zip_longest(weights, biases, kinds):

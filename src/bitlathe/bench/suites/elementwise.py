@@ -70,7 +70,9 @@ def _torch_way(mode: str, *operands: bl.QTensor) -> Callable[[], Tensor]:
         x, y = (quantize(operand.dequantize(), operand.qtype) for operand in operands)
         if mode in TORCH_QUANTIZED:
             operator = getattr(torch.ops.quantized, TORCH_QUANTIZED[mode])
-            return partial(operator, x, y, out.scale, out.zero_point)
+            work = partial(operator, x, y, out.scale, out.zero_point)
+            work()  # some builds have the operator, and no engine for it
+            return work
     except (AttributeError, RuntimeError) as error:
         raise peers.Unavailable(f"this PyTorch cannot run it: {error}") from error
     return lambda: quantize(TORCH_FLOAT[mode](x.dequantize(), y.dequantize()), out)

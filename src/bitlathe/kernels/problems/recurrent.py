@@ -21,7 +21,7 @@ TOP_CODE, MIDDLE_CODE = 255, 128  # of u8 inputs
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedProduct:
     """How rows meet a quantized matrix."""
 
     weights: WeightFormat
@@ -40,7 +40,7 @@ class RecurrentProblem:
     """One direction of one layer."""
 
     cell: Cell
-    matrices: tuple[Quantized | None, ...]  # as the cell lists them; None is a float matrix
+    matrices: tuple[QuantizedProduct | None, ...]  # as the cell lists them; None is a float matrix
     dtype: torch.dtype
     device: str
     training: bool

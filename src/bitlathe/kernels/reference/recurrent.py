@@ -14,7 +14,7 @@ from bitlathe.kernels.problems.recurrent import (
     Layer,
     Matrix,
     Outcome,
-    Quantized,
+    QuantizedProduct,
     RecurrentKernel,
     RecurrentProblem,
 )
@@ -97,7 +97,7 @@ def float_product(matrix: Matrix) -> Product:
     return product
 
 
-def _product(quantized: Quantized | None, matrix: Matrix) -> Product:
+def _product(quantized: QuantizedProduct | None, matrix: Matrix) -> Product:
     if quantized is None or matrix.layout is None:
         return float_product(matrix)
     coded = matrix.layout.unpack(matrix.data)

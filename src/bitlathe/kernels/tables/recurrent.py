@@ -9,7 +9,7 @@ from bitlathe.jit import host
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu.recurrent import launch
 from bitlathe.kernels.cpu.recurrent.packed import PAIRED_BYTES
-from bitlathe.kernels.problems.recurrent import Quantized, RecurrentKernel, RecurrentProblem
+from bitlathe.kernels.problems.recurrent import QuantizedProduct, RecurrentKernel, RecurrentProblem
 from bitlathe.kernels.reference import recurrent as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU
 from bitlathe.kernels.tables.linear import settle_route
@@ -28,17 +28,19 @@ RECURRENT: Table[RecurrentProblem, RecurrentKernel] = Table(
 )
 
 
-def settle_product(route: str, weights: WeightFormat, device: str, *, tame: bool) -> Quantized:
+def settle_product(
+    route: str, weights: WeightFormat, device: str, *, tame: bool
+) -> QuantizedProduct:
     """What `auto` means for a matrix that meets the states of a `tame` cell, or anything else.
 
     Calibrated integer weights take u8 inputs. Tame states have no outliers to need 16 bits for,
     so they take bytes where that is faster.
     """
     if weights.static and weights.is_plain and route in ("auto", "int8"):
-        return Quantized(weights, ROUTES["int8"], "u8")
+        return QuantizedProduct(weights, ROUTES["int8"], "u8")
     settled = settle_route(route, weights, device)
     if route == "auto" and tame and weights.is_plain and settled == ROUTES["int16"]:
         tiles = (best_target() or host.best_target()).tiles
         if PAIRED_BYTES.primitive in tiles:
-            return Quantized(weights, ROUTES["int8"], "paired int8")
-    return Quantized(weights, settled)
+            return QuantizedProduct(weights, ROUTES["int8"], "paired int8")
+    return QuantizedProduct(weights, settled)

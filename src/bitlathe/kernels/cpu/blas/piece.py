@@ -12,7 +12,7 @@ from operator import add
 from typing import NamedTuple
 
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.sizes import ceil_div
+from bitlathe.jit.sizes import CACHE_LINE, ceil_div
 from bitlathe.jit.targets import Tile
 from bitlathe.jit.types import I64, U8, U32, U64
 from bitlathe.jit.values import Index, Pointer, Value
@@ -22,7 +22,7 @@ from bitlathe.kernels.cpu.sums import fastest_sums
 
 _STRIPE_BYTES, _FEWEST_STEPS = 16 << 10, 128
 _BAND_ROWS = 192
-LINE = 16  # 32-bit lanes in a cache line
+LINE = CACHE_LINE // U32.size  # lanes
 
 
 def slab_steps(tile: Tile) -> int:

@@ -25,7 +25,7 @@ from bitlathe.kernels.problems.recurrent import (
     Layer,
     Matrix,
     Outcome,
-    Quantized,
+    QuantizedProduct,
     RecurrentKernel,
     RecurrentProblem,
 )
@@ -104,7 +104,7 @@ def _function(target: Target, multiplier: Multiplier) -> int:
     return Module.generate(target, {"multiply": multiplier.generate}).load()["multiply"]
 
 
-def _multiplier(target: Target, quantized: Quantized | None) -> Multiplier:
+def _multiplier(target: Target, quantized: QuantizedProduct | None) -> Multiplier:
     if quantized is None:
         return Dense(transposed=False)
     weights, route = quantized.weights, quantized.route

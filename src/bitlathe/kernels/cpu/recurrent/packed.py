@@ -49,7 +49,7 @@ def on_grid(values: Value, grid: Pointer) -> Value:
 @dataclass(frozen=True)
 class Packed(Multiplier):
     arithmetic: Arithmetic
-    inputs: str | None  # as in `Quantized`
+    inputs: str | None  # as in `QuantizedProduct`
 
     def width(self, target: Target) -> int:
         return tile_for(target, self.arithmetic).columns
