@@ -15,10 +15,12 @@ from typer.testing import CliRunner
 
 import bitlathe as bl
 from bitlathe.cli import app
+from bitlathe.integrations.jobs import Job
+from bitlathe.integrations.workers import Workers
 from bitlathe.models.checkpoints import streaming, tensor_files, unfinished
 from bitlathe.models.checkpoints.deferred import defer
 from bitlathe.models.recipe import Recipe
-from tiny_models import TOKENS, causal_model
+from tiny_models import TOKENS, causal_model, mlp
 
 
 def quantize(source, folder, *options):
@@ -207,6 +209,14 @@ def test_a_stopped_run_is_resumed(sharded, tmp_path, monkeypatch, error):
     assert sorted(os.listdir(out)) == sorted(os.listdir(tmp_path / "whole"))  # noqa: PTH208
     assert bl.load(out)(TOKENS).logits.isfinite().all()
     assert "not empty" in quantize(sharded, out).stderr
+
+
+def test_progress_moves_within_a_shard(tmp_path):
+    heard = []
+    job = Job(mlp(), Recipe(bl.Scheme()), config={}, files=[])
+    job.run(tmp_path, Workers(), lambda done, total: heard.append(done / total))
+    assert heard == sorted(heard)
+    assert heard[0] == 0 < heard[-2] < heard[-1] == 1
 
 
 def test_ctrl_c_before_the_first_shard_leaves_nothing(sharded, tmp_path, monkeypatch):

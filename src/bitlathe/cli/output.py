@@ -12,6 +12,8 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+Move = Callable[[str, float, int], None]  # the item, how many are done, and of how many
+
 _FORMATS = {"cosine": ".5f", "error": ".2%", "kl": ".4f", "perplexity": ".2f", "top1": ".1%"}
 
 
@@ -69,11 +71,11 @@ def megabytes(size: float) -> str:
 
 
 @contextmanager
-def step(description: str, counting: str = "") -> Iterator[Callable[[str, int, int], None]]:
+def step(description: str, counting: str = "") -> Iterator[Move]:
     """Show that something slow is under way: a bar on a terminal, one line in a log.
 
-    Yields a function of (item, done, total) that moves the bar. If `counting` names the items,
-    a log gets a line for each move too.
+    Yields a function that moves the bar. If `counting` names the items, a log gets a line for
+    each whole one too.
     """
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(20), TimeElapsedColumn()
@@ -82,11 +84,14 @@ def step(description: str, counting: str = "") -> Iterator[Callable[[str, int, i
     if bar.disable:
         note(description)
     task = bar.add_task(description, total=None)
+    logged = 0
 
-    def move(_: str, done: int, total: int) -> None:
+    def move(_: str, done: float, total: int) -> None:
+        nonlocal logged
         bar.update(task, completed=done, total=total)
-        if bar.disable and counting and done and total > 1:
-            note(f"{done} of {total} {counting} done")
+        if bar.disable and counting and int(done) > logged and total > 1:
+            logged = int(done)
+            note(f"{logged} of {total} {counting} done")
 
     # What a model's own code prints must not land among the results.
     with redirect_stdout(sys.stderr), nullcontext() if bar.disable else bar:
@@ -95,7 +100,7 @@ def step(description: str, counting: str = "") -> Iterator[Callable[[str, int, i
 
 
 @contextmanager
-def silent_step(description: str, counting: str = "") -> Iterator[Callable[[str, int, int], None]]:
+def silent_step(description: str, counting: str = "") -> Iterator[Move]:
     """`step` for the workers that leave the talking to their leader."""
     with redirect_stdout(sys.stderr):
         yield lambda *_: None

@@ -22,7 +22,7 @@ def require(package: str, extra: str) -> Any:
 
 
 def install_command(extra: str) -> str:
-    """bitlathe is not on PyPI, so the command names the place that this copy came from."""
+    """The command names the place that this copy came from, such as a clone."""
     try:
         origin = json.loads(metadata.distribution("bitlathe").read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:

@@ -1,13 +1,13 @@
 """Writing a quantized checkpoint shard by shard, with any number of workers and of runs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import bitlathe
 from bitlathe.integrations.workers import Workers
@@ -16,6 +16,8 @@ from bitlathe.models.checkpoints.streaming import quantize_later, save_outline
 from bitlathe.models.checkpoints.tensor_files import Pending
 from bitlathe.models.checkpoints.unfinished import Unfinished, total_bytes
 from bitlathe.models.recipe import Recipe
+
+Progress = Callable[[float, int], None]  # shards written, the current one in part, and of how many
 
 SHARD_BYTES = 512 << 20  # about the most that a kill loses, for each worker
 _WEIGHT_FILES = "other or changed weight files"
@@ -29,8 +31,7 @@ class Job:
     files: Sequence[Path]  # the source's weights
     extras: Iterable[Extra] = ()
 
-    def run(self, folder: Path, workers: Workers, progress: Callable[[int, int], None]) -> None:
-        """`progress` hears how many shards are finished, and of how many."""
+    def run(self, folder: Path, workers: Workers, progress: Progress) -> None:
         identity = self._identity()
         state = quantize_later(self.model, self.recipe)
         # Machines may each have their own copy of the source, written at another time.
@@ -96,7 +97,7 @@ def _write_shards(
     output: Unfinished,
     shards: dict[str, dict[str, Pending]],
     workers: Workers,
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> None:
     """In rounds of one shard each, so that a failure or a death is soon known to all."""
 
@@ -107,7 +108,9 @@ def _write_shards(
 
     def write_one() -> None:
         if workers.rank < len(missing):
-            output.write(missing[workers.rank], shards[missing[workers.rank]])
+            shard, done = missing[workers.rank], len(shards) - len(missing)
+            told = _telling(shards[shard], lambda share: progress(done + share, len(shards)))
+            output.write(shard, told)
 
     missing = workers.leader(find_work)
     progress(len(shards) - len(missing), len(shards))
@@ -115,3 +118,16 @@ def _write_shards(
         workers.each(write_one)
         del missing[: workers.count]
         progress(len(shards) - len(missing), len(shards))
+
+
+def _telling(tensors: dict[str, Pending], tell: Callable[[float], None]) -> dict[str, Pending]:
+    """The same tensors. As each is begun, `tell` hears what share of them all is written."""
+    written, total = 0, total_bytes(tensors) + 1
+
+    def chunks(tensor: Pending) -> Iterator[Tensor]:
+        nonlocal written
+        tell(written / total)
+        yield from tensor.chunks()
+        written += tensor.nbytes
+
+    return {name: replace(each, chunks=partial(chunks, each)) for name, each in tensors.items()}
