@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import bitlathe as bl
+from support.guard import guarded
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -69,3 +70,9 @@ def test_a_repeated_call_notices_all_that_has_changed():
     y.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
         bl.ops.elementwise("lt", x, y)
+
+
+@pytest.mark.parametrize("length", [127, 8192, 8193, 5 * 8192 + 200])
+def test_long_runs_of_bytes(length, isa):
+    x, y = (guarded(torch.randint(-3, 3, (length,), dtype=torch.int8), at="end") for _ in range(2))
+    assert torch.equal(bl.ops.elementwise("lt", x, y), x < y)

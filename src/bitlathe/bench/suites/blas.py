@@ -51,13 +51,15 @@ def run(options: Options) -> Iterator[Result]:
 def _gemm(size: int, seconds: float) -> Result:
     a, b = torch.randn(2, size, size)
     works: dict[str, Work] = {"torch f32": partial(torch.mm, a, b, out=torch.empty_like(a))}
+    slow: dict[str, Work] = {}
     for dtype in (*HALVES, torch.int8):
         left, right = ((x * 30).to(dtype) for x in (a, b))
         out = blas.gemm(left, right)
         works[f"bitlathe {dtype_name(dtype)}"] = partial(blas.gemm, left, right, out)
         if dtype in HALVES and size <= LARGEST_TORCH_HALF:
-            works[f"torch {dtype_name(dtype)}"] = partial(torch.mm, left, right, out=out)
-    times = median_seconds(works, seconds)
+            slow[f"torch {dtype_name(dtype)}"] = partial(torch.mm, left, right, out=out)
+    # Apart, since the other threads fall asleep during those, and whoever is next must wake them.
+    times = median_seconds(works, seconds) | median_seconds(slow, 0)
     rates = {name: 2 * size**3 / time for name, time in times.items()}
     return against_first(f"gemm, {size} x {size} x {size}", GIGAOPS_PER_SECOND, rates)
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
+
 from bitlathe.formats.qtypes import CodeType
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import CACHE_LINE, round_up
 from bitlathe.jit.types import F32, I32, U8
-from bitlathe.jit.values import Value
+from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.elementwise import codes
 from bitlathe.kernels.cpu.elementwise.functions import evaluate
 from bitlathe.kernels.cpu.elementwise.storage import lane_type
@@ -17,7 +19,7 @@ INPUTS = ("x", "y", "z")
 # `settings` points to what this call tells its body, such as scales or a table's address.
 CHUNK = Arguments("count", "settings", "out", *INPUTS)
 
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES, _BYTES_PER_TURN = 2048, 2 * CACHE_LINE
 
 
 def block_lanes(v: Builder) -> int:
@@ -35,11 +37,25 @@ def each_block(v: Builder, problem: ElementwiseProblem, compute: Callable[..., V
     inputs = [
         CHUNK.pointer(v, name, lane_type(problem.input)) for name in INPUTS[: problem.operands]
     ]
-    with v.loop(0, CHUNK.integer(v, "count"), lanes) as i:
-        for stream in (*inputs, out):  # the processor by itself reaches less far ahead
-            for line in range(0, lanes * stream.type.size, CACHE_LINE):
-                ((stream + i).view(U8) + (_AHEAD_BYTES + line)).prefetch()
-        (out + i).store(compute(*((x + i).load(lanes) for x in inputs)))
+    count = CHUNK.integer(v, "count")
+
+    def sweep(first: Index, stop: Value, turn: int, prefetched: list[Pointer]) -> None:
+        with v.loop(first, stop, turn) as start:
+            for stream in prefetched:
+                for line in range(0, turn * stream.type.size, CACHE_LINE):
+                    ((stream + start).view(U8) + (_AHEAD_BYTES + line)).prefetch()
+            for i in (start + within for within in range(0, turn, lanes)):
+                (out + i).store(compute(*((x + i).load(lanes) for x in inputs)))
+
+    if problem.output != torch.bool:
+        # Long arithmetic keeps the processor from reaching ahead for wide elements by itself.
+        sweep(0, count, lanes, [x for x in (*inputs, out) if x.type.size > 1])
+    elif inputs[0].type.size > 1:
+        sweep(0, count, lanes, [])
+    else:  # comparing bytes runs at the cache's own speed, where even the loop's count shows
+        turns = count & -_BYTES_PER_TURN
+        sweep(0, turns, _BYTES_PER_TURN, [*inputs, out])
+        sweep(turns, count, lanes, [])
 
 
 def _to_floats(values: Value) -> Value:

@@ -20,7 +20,10 @@ from bitlathe.kernels.problems.elementwise import ElementwiseProblem, is_packed
 
 # `slots` counts the output's elements and, when it is packed, the unused nibble that follows each
 # row of `columns` if that is odd. Each walk and `settings` are byte offsets within this block.
-PREPARED = Arguments("body", "slots", "columns", *(f"{name}_walk" for name in INPUTS), "settings")
+# `dense` is 1 if all operands lie as the output does, so that whole chunks need no cutting.
+PREPARED = Arguments(
+    "body", "slots", "columns", "dense", *(f"{name}_walk" for name in INPUTS), "settings"
+)
 ARGUMENTS = Arguments("scratch", "out", *INPUTS, *PREPARED.names)
 
 _CHUNK_BYTES = 8192
@@ -48,7 +51,7 @@ def generate(traffic: Traffic, v: Builder) -> None:
     slots, columns = ARGUMENTS.integer(v, "slots"), ARGUMENTS.integer(v, "columns")
     scratch = ARGUMENTS.pointer(v, "scratch", U8) + v.thread * SCRATCH_BYTES
     out = Storage(ARGUMENTS.pointer(v, "out", traffic.output), traffic.packed_output)
-    call = v.stack(I64, len(CHUNK.names))
+    call, inputs = v.stack(I64, len(CHUNK.names)), INPUTS[: traffic.operands]
 
     def within_block(name: str) -> Pointer:
         return (v.arguments.view(U8) + ARGUMENTS.integer(v, name)).view(I64)
@@ -62,11 +65,18 @@ def generate(traffic: Traffic, v: Builder) -> None:
     pass_on("settings", within_block("settings").address)
     length = _CHUNK_BYTES // max(traffic.input.size, traffic.output.size)
     # Even shares, as torch's own operators take: each thread finds its part in its own cache.
-    with v.loop(*v.share(ceil_div(slots, length))) as chunk:
+    start, stop = v.share(ceil_div(slots, length))
+    at_once = ARGUMENTS.integer(v, "dense") * v.maximum(v.minimum(stop, slots // length) - start, 0)
+    with v.when(at_once > 0):
+        for name, type in [("out", traffic.output), *((x, traffic.input) for x in inputs)]:
+            pass_on(name, (ARGUMENTS.pointer(v, name, type) + start * length).address)
+        pass_on("count", at_once * length)
+        v.run_alone(ARGUMENTS.integer(v, "body"), call)
+    with v.loop(start + at_once, stop) as chunk:
         slot = chunk * length
         first = position(slot)
         count = position(v.minimum(slot + length, slots)) - first
-        for index, name in enumerate(INPUTS[: traffic.operands], start=1):
+        for index, name in enumerate(inputs, start=1):
             source = Storage(ARGUMENTS.pointer(v, name, traffic.input), traffic.packed_input)
             buffer = (scratch + index * _BUFFER_BYTES).view(traffic.input)
             pass_on(

@@ -15,6 +15,7 @@ from bitlathe.jit.compiler import Module
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
+from bitlathe.kernels.axes import merged_axes
 from bitlathe.kernels.cpu.elementwise import bodies, driver
 from bitlathe.kernels.cpu.elementwise.walk import pack_walk
 from bitlathe.kernels.problems.elementwise import (
@@ -58,7 +59,10 @@ def launcher(
     walks = [pack_walk(layout, shape) for layout in layouts]
     walks += [b""] * (len(bodies.INPUTS) - len(layouts))
     offsets = accumulate(map(len, walks), initial=8 * len(driver.ARGUMENTS.names))
-    fixed = driver.PREPARED.pack(body_address, slots, columns, *offsets) + b"".join(walks)
+    strides = (layout.stretched(len(shape)) for layout in layouts)
+    in_order = merged_axes(shape, *strides) == [(slots, (1,) * len(layouts))]
+    dense = in_order and not (traffic.packed_input or traffic.packed_output)
+    fixed = driver.PREPARED.pack(body_address, slots, columns, dense, *offsets) + b"".join(walks)
     pack_addresses = struct.Struct(f"{2 + len(layouts)}q{8 * walks.count(b'')}x").pack
     run, steps, shared = program.run, program.steps, slots > _WORTH_SHARING
 
