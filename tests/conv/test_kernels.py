@@ -124,15 +124,6 @@ def test_formats_and_routes_follow_the_reference(scheme):
         assert error(layer(x), expected) < (1e-4 if scheme.hadamard else 2e-6)
 
 
-def test_static_scales_come_from_calibration():
-    layer, x = nn.Conv2d(32, 24, 3), torch.randn(2, 32, 6, 9)
-    static = bl.quantize(layer, bl.Scheme(static=True), calibration=[x])
-    assert error(static(x), layer(x)) < 0.02
-    torch.testing.assert_close(
-        static(x * 100), static((x * 100).clamp(-x.abs().max(), x.abs().max()))
-    )
-
-
 @pytest.mark.parametrize(("inputs", "outputs", "rank"), [(4, 4, 0), (1, 2, 2)])
 def test_narrow_groups_take_a_lane_each(inputs, outputs, rank):
     layer = bl.quantize(

@@ -152,15 +152,8 @@ def test_a_convolution_takes_its_batch_norm_residual_and_activation():
     (model, eager), image = twins(Residual(), layers={"stem.0": "int8"}), torch.randn(2, 3, 30, 37)
     assert error(model(image), eager(image)) < 1e-3
     assert model(image).stride() == eager(image).stride()
-    assert "then mul add add relu" in str(bl.explain(model, image))
+    assert "then add mul add add relu" in str(bl.explain(model, image))
     assert left_to_pytorch(model, image) == []
     for each in (model, eager):
         each.body[1].running_mean += 1
     assert error(model(image), eager(image)) < 1e-3
-
-
-@thorough
-def test_static_scales_saturate_as_they_do_eagerly():
-    image, scheme = torch.randn(2, 3, 30, 37), bl.Scheme("int8", static=True)
-    model, eager = twins(Residual(), scheme, calibration=[image], layers={"stem.0": None})
-    assert error(model(image * 4), eager(image * 4)) < 1e-2

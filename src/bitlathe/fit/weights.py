@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bitlathe.fit.bounded import bounded_codes, widened_scaling
 from bitlathe.fit.codebook import learn_ramps, scaler_for
 from bitlathe.fit.feedback import codes_with_feedback
 from bitlathe.fit.groups import fit_scaling, nearest_codes
@@ -85,6 +86,11 @@ def _fit_matrix(
         scaler = scaler_for(format, extras["ramps"])
 
     scaling = fit_scaling(matrix, scaler, importance, one_scale=one_scale)
+    if format.bounded:
+        scaling = widened_scaling(matrix, scaling, one_scale=one_scale)
     if moments is None:
-        return Coded(format, nearest_codes(matrix, scaler, scaling), scaling, extras)
-    return Coded(format, codes_with_feedback(matrix, scaler, scaling, moments), scaling, extras)
+        codes = nearest_codes(matrix, scaler, scaling)
+    else:
+        codes = codes_with_feedback(matrix, scaler, scaling, moments)
+    codes = bounded_codes(codes, format.grid) if format.bounded else codes
+    return Coded(format, codes, scaling, extras)

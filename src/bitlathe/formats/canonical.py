@@ -17,12 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitlathe.formats.bounded import BOUND, sums_by_sign
 from bitlathe.formats.codebook import LARGEST_LEVEL, ramp_levels
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.rotation import Rotation
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.formats.streams import from_stream, stream_bytes, to_stream
-from bitlathe.formats.weights import FLOAT_DTYPES, SCALE_DTYPES, Coded, Extra, WeightFormat
+from bitlathe.formats.weights import (
+    FLOAT_DTYPES,
+    SCALE_DTYPES,
+    Coded,
+    Extra,
+    WeightFormat,
+)
 
 VERSION = 1
 LARGEST_SIDE = 2**31 - 1
@@ -48,6 +55,8 @@ class Header:
             )
         if self.format.rotation and self.shape[-1] % self.format.rotation.run:
             raise ValueError(f"{self.shape[-1]} columns are no whole number of rotated runs")
+        if self.format.bounded and not self.format.may_be_bounded:
+            raise ValueError(f"no weight is {self.format}")
 
     def to_json(self) -> str:
         format = self.format
@@ -66,6 +75,7 @@ class Header:
             "rank": format.rank,
             "factor_dtype": format.rank and dtype_name(format.factor_dtype),
             "static": format.static,
+            "bounded": format.bounded,
         }
         fields |= {name: value for name, value in optional.items() if value}
         return json.dumps(fields, separators=(",", ":"))
@@ -100,6 +110,7 @@ def _format(fields: dict[str, Any]) -> WeightFormat:
         codebook=codebook,
         rotation=Rotation(*fields["rotation"]) if "rotation" in fields else None,
         factor_dtype=_dtype_named(fields.get("factor_dtype", "bfloat16"), SCALE_DTYPES),
+        bounded=bool(fields.get("bounded")),
     )
 
 
@@ -201,6 +212,8 @@ def require_sound(coded: Coded) -> Coded:
         raise ValueError("the weight's scales are damaged: some are NaN or infinite")
     if math.isnan(number.levels.max()) and number.decode(coded.codes).isnan().any():
         raise ValueError("the weight's codes are damaged: some are NaN or infinite")
+    if coded.format.bounded and sums_by_sign(number.decode(coded.codes)).max() > BOUND:
+        raise ValueError(f"the weight's codes are damaged: four of them sum to more than {BOUND}")
     ramps = coded.extras.get("ramps")
     if ramps is not None and ramp_levels(ramps, number.bits).abs().max() > LARGEST_LEVEL:
         raise ValueError(f"the weight's codebook is damaged: a level is past {LARGEST_LEVEL}")

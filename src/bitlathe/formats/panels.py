@@ -117,7 +117,9 @@ class Panels:
         lines, scaling = self._sections(buffer)
         spare_rows = self.panels * PANEL - self.rows
 
-        codes = pad(coded.codes, (0, self.blocks * BLOCK - self.columns, 0, spare_rows))
+        filler = self.format.zero_code * self.format.bounded  # code 0 would break the bound
+        spare = 0, self.blocks * BLOCK - self.columns, 0, spare_rows
+        codes = pad(coded.codes, spare, value=filler)
         codes = codes.reshape(self.matrices, self.panels, PANEL, self.blocks, BLOCK)
         for plane in planes(self.format.number.bits):
             bits = codes if self.format.number.bits == plane.width else codes >> plane.low

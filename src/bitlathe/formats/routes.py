@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from bitlathe.formats.catalog import FLOAT8_E4M3, FLOAT16
 from bitlathe.formats.numbers import Float
 
+BYTE_LIMIT = 127
+
 
 @dataclass(frozen=True)
 class Route:
@@ -12,6 +14,7 @@ class Route:
     limit: int | None  # activations become integers within +-limit; None keeps them in float
     group: int | None = None  # inputs that share a scale; None for the whole row
     floats: Float | None = None  # activations become these floats
+    has_zero_point: bool = False  # the integers span a calibrated range, not +-its peak
 
     @property
     def largest(self) -> float | None:
@@ -27,14 +30,16 @@ class Route:
 ROUTES = {
     route.name: route
     for route in (
-        Route("int8", limit=127),
-        Route("int8_grouped", limit=127, group=32),
+        Route("int8", limit=BYTE_LIMIT),
+        Route("int8_grouped", limit=BYTE_LIMIT, group=32),
         Route("int16", limit=32767),
         Route("fp8", limit=None, floats=FLOAT8_E4M3),
         Route("fp16", limit=None, floats=FLOAT16),
         Route("dequantize", limit=None),
     )
 }
+# What `auto` means for a static convolution. After a ReLU it has twice the levels of `int8`.
+STATIC_BYTES = Route("int8 with a zero point", limit=BYTE_LIMIT, has_zero_point=True)
 
 # Activations are scaled as if their peak were at least this, so that largest / peak stays finite.
 SMALLEST_PEAK = 2.0**-110

@@ -43,6 +43,7 @@ class WeightFormat:
     rank: int = 0
     factor_dtype: torch.dtype = torch.bfloat16  # of `up` and `down`
     static: bool = False  # whether calibration has fixed the range of the (rotated) inputs
+    bounded: bool = False  # as `bounded.py` describes
 
     @cached_property
     def grid(self) -> Number:
@@ -77,6 +78,11 @@ class WeightFormat:
         return self.has_integer_codes and self.number.bits <= 8 and not self.is_refined
 
     @property
+    def may_be_bounded(self) -> bool:
+        is_int8 = self.is_plain and self.number.name == "int8"
+        return is_int8 and self.static and self.group is None and not self.offset
+
+    @property
     def zero_code(self) -> int:
         """What lifts the image's integers to start at zero."""
         return -self.image.low if self.image else 0
@@ -109,6 +115,7 @@ class WeightFormat:
             f"Hadamard {self.rotation and self.rotation.run}": self.rotation,
             f"rank {self.rank}": self.rank,
             "static": self.static,
+            "bounded": self.bounded,
         }
         return (
             f"{self.number.name} {span}"

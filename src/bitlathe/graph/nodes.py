@@ -15,7 +15,7 @@ from bitlathe.formats.canonical import Header
 from bitlathe.graph.views import COUNTER, Buffer, View
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.expressions import Expression, load
-from bitlathe.kernels.problems.geometry import Geometry
+from bitlathe.kernels.problems.conv import ConvProblem
 
 
 class Record:
@@ -167,14 +167,12 @@ class Linear(Finishing):
 
 @dataclass(frozen=True, eq=False)
 class Convolve(Finishing):
-    """Both images are channels-last, so the rows are the output's pixels."""
+    """The output is channels-last, so the rows are its pixels. The bias is in the epilogue."""
 
     x: View
     weight: Weight
-    bias: View | None
-    geometry: Geometry
-    generator: Any  # still without the epilogue
-    choice: Choice
+    x_range: View | None  # its least and greatest input, if that may come as codes
+    problem: ConvProblem  # of one sample if the batch varies, and of floats even if they are codes
 
     def can_finish(self, out: View, operands: list[View]) -> bool:
         dense = self.out[0].strides

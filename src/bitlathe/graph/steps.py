@@ -1,7 +1,6 @@
 """From nodes to steps: a function's address, and the slots of its argument block."""
 
 import struct
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import singledispatch
@@ -144,24 +143,29 @@ def _linear(node: Linear) -> list[Step]:
 
 @steps_for.register
 def _convolve(node: Convolve) -> list[Step]:
-    target, (epilogue, operands) = TARGETS[node.choice.target], with_operands(node.epilogue)
-    generator = replace(node.generator, epilogue=ConvEpilogue(epilogue))
-    table = _flat((view, int(view.strides[0] != 0)) for view in operands)
-    steps, choices = list[Step](), [with_epilogue(node.choice, epilogue)]
-    for phase in generator.steps(target, node.geometry):
-        packed, thread_bytes = phase.block(generator.arguments)
-        block = array("q", packed).tolist()
+    (out,), (epilogue, operands) = node.out, with_operands(node.epilogue)
+    problem = replace(node.problem, dtype=node.x.dtype, out_dtype=out.dtype)
+    choice, generator = fused.CONV.choose(problem)
+    images = (x for x in matmul.operands_of(epilogue) if operands[x.number - 1].strides[0] != 0)
+    generator = replace(generator, epilogue=ConvEpilogue(epilogue, frozenset(images)))  # type: ignore[type-var]
+    target, batch, steps = TARGETS[choice.target], node.x.shape[0], list[Step]()
+    for phase in generator.steps(target, problem.geometry):
+        if batch != problem.geometry.batch:
+            phase = phase.for_samples(batch)
+        block, thread_bytes = phase.slots(generator.arguments)
         head = named(
             ADDRESSES,
             x=node.x,
             weight=node.weight.packed,
-            bias=node.bias,
-            out=node.out[0],
+            bias=None,
+            out=out,
             scratch=scratch(thread_bytes),
             operand=len(ADDRESSES.names) + len(block),
+            x_range=node.x_range,
         )
+        choices = [with_epilogue(choice, epilogue)] * (not steps)
         function = fused.address_of(target, generator)
-        steps.append(Step(function, head + block + table, () if steps else choices, claims=True))
+        steps.append(Step(function, head + block + operands, choices, claims=True))
     return steps
 
 

@@ -27,6 +27,11 @@ def _four_registers(draw: Draw) -> tuple[Value]:
     return (draw(I8).to(I32) * 3,)
 
 
+def _two_pairs(draw: Draw) -> tuple[Value, ...]:
+    sums, unsigned, signed = draw(I32), draw(U8), draw(I8)
+    return sums, unsigned, unsigned ^ 1, signed >> 2, signed >> 3
+
+
 # How to make each primitive's operands from random bits, within its contract.
 _OPERANDS: dict[str, Callable[[Draw], tuple[Value, ...]]] = {
     "dot2_words": lambda draw: (draw(I32), draw(I16), draw(I16)),
@@ -34,6 +39,7 @@ _OPERANDS: dict[str, Callable[[Draw], tuple[Value, ...]]] = {
     "dot4_unsigned": lambda draw: (draw(I32), draw(U8), draw(I8)),
     "dot4_paired": lambda draw: (draw(I32), draw(U8), draw(I8) >> 1),
     "dot4_signed": lambda draw: (draw(I32), draw(I8), draw(I8)),
+    "dot8_bounded": _two_pairs,
     "dot8_square": lambda draw: (draw(I32), draw(U8), draw(I8)),
     "look_up_bytes": lambda draw: (draw(U8).shuffle(range(16)), draw(U8) & 15),
     "saturate_to_i8": _four_registers,

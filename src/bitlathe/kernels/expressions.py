@@ -104,6 +104,15 @@ def where(condition: Expression, if_true: Expression, if_false: Expression) -> E
     return _make("where", if_true.dtype, (condition, if_true, if_false))
 
 
+def to_code(x: Expression, low: Expression, high: Expression) -> Expression:
+    """The int8 code of the nearest level in that range."""
+    return _make("to_code", torch.int8, (x, low, high))
+
+
+def from_code(code: Expression, low: Expression, high: Expression) -> Expression:
+    return _make("from_code", torch.float32, (code, low, high))
+
+
 @dataclass(frozen=True)
 class Operand:
     """A kernel's view of a source: which one it is, and how it advances along the row."""

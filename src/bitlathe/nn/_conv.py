@@ -31,6 +31,10 @@ class FilterArrangement(Arrangement):
 
     groups: int  # that move from the inputs to the outputs: only a transposed filter has several
 
+    @property
+    def is_dense_filter(self) -> bool:
+        return self.shape[self.axes[-1]] > self.groups
+
     def to_stored(self, weight: Tensor) -> Tensor:
         return groups_to_rows(weight.permute(self.axes), self.groups).reshape(self.stored)
 

@@ -45,6 +45,11 @@ class Arrangement:
         axes = (*stack, inputs, outputs) if transposed else (*stack, outputs, inputs)
         return cls(tuple(shape), axes, tuple(shape[axis] for axis in axes))
 
+    @property
+    def is_dense_filter(self) -> bool:
+        """Whether it is a convolution's, and not a depthwise one's."""
+        return False
+
     def to_stored(self, weight: Tensor) -> Tensor:
         return weight.permute(self.axes).reshape(self.stored)
 
@@ -188,7 +193,7 @@ def quantize_weight(
     weight: Tensor, scheme: Scheme, arrangement: Arrangement, inputs: list[Inputs] | None = None
 ) -> QuantizedWeight:
     stored = arrangement.to_stored(weight.detach())
-    qweight = QWeight._fit(stored, scheme, inputs)
+    qweight = QWeight._fit(stored, scheme, inputs, meets_images=arrangement.is_dense_filter)
     return as_parameter(QuantizedWeight(qweight, arrangement, _relative_error(qweight, stored)))
 
 

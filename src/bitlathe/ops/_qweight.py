@@ -47,7 +47,12 @@ class QWeight:
 
     @classmethod
     def _fit(
-        cls, weight: Tensor, scheme: Scheme, inputs: Sequence[Inputs] | None = None
+        cls,
+        weight: Tensor,
+        scheme: Scheme,
+        inputs: Sequence[Inputs] | None = None,
+        *,
+        meets_images: bool = False,
     ) -> "QWeight":
         """With `inputs`, one for each matrix, minimize the error of the outputs instead."""
         if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
@@ -59,6 +64,7 @@ class QWeight:
             raise ValueError("the weight is on the meta device, so it has no values to quantize")
         shape = tuple(weight.shape)
         format = weight_format(scheme, shape if weight.numel() else None)
+        format = replace(format, bounded=meets_images and format.may_be_bounded)
         header = Header(shape, weight.dtype, scheme, format)
         coded = fit_weight(dense(weight), format, inputs, one_scale=scheme.group_size == "tensor")
         return cls._from_coded(header, coded)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
-import torch
 from torch.utils._pytree import tree_leaves
 
 from bitlathe.formats.canonical import Header
-from bitlathe.formats.panels import Panels
+from bitlathe.formats.panels import Panels, extra_bytes
+from bitlathe.graph.lowering import reductions
 from bitlathe.graph.lowering.layers import copied, dense_bias, weight_of
 from bitlathe.graph.lowering.pointwise import F32
 from bitlathe.graph.lowering.rule import (
@@ -28,11 +29,10 @@ from bitlathe.graph.nodes import (
 )
 from bitlathe.graph.sizes import product
 from bitlathe.graph.views import View
-from bitlathe.kernels.cpu.conv.winograd import Winograd
-from bitlathe.kernels.expressions import Totals, apply, load
+from bitlathe.kernels.cpu.conv.narrow import is_narrow
+from bitlathe.kernels.expressions import Totals, load
 from bitlathe.kernels.problems.conv import ConvProblem
 from bitlathe.kernels.tables.conv import settle_conv_route
-from bitlathe.kernels.tables.fused import CONV
 from bitlathe.ops._conv_settings import Settings
 from bitlathe.ops._convolution import _settings
 
@@ -61,49 +61,35 @@ def _convolution(
     weight, out, nodes = weight_of(packed, description), result_of(call), list[Node]()
     require(len(x.shape) == 4 and _lie_alike(out, _new_image(out)), "it is not channels-last")
     require(x.dtype.is_floating_point, "its kernel is for floats")
-    sizes = (*x.shape, *tree_leaves(settings))
+    sizes = (*x.shape[1:], *tree_leaves(settings))
     require(all(isinstance(size, int) for size in sizes), "its sizes vary from call to call")
-    problem = _problem(x, weight.header, _settings(*settings))
-    x, bias = channels_last(x, nodes), dense_bias(bias, x.dtype, nodes)
-    if _may_saturate_first(problem):
-        x, problem = _saturated(x, weight, nodes), _unfixed(problem)
-    choice, generator = CONV.choose(problem)
-    require(getattr(generator, "weights", True), "its filter is decoded for each call")
-    channels, epilogue = out.shape[1], load(Totals()).to(out.dtype)
-    matrix = replace(out, shape=(out.elements // channels, channels), strides=(channels, 1))
-    layer = Convolve((matrix,), epilogue, x, weight, bias, problem.geometry, generator, choice)
-    return [*nodes, layer]
+    is_planar = not _lie_alike(x, _new_image(x)) and _lie_alike(x, View.new(x.dtype, x.shape))
+    problem = _problem(x, weight.header, _settings(*settings), is_planar)
+    is_decoded = is_narrow(problem.geometry) and problem.weights.is_refined
+    require(not is_decoded, "its filter is decoded for each call")
+    x, channels = x if is_planar else channels_last(x, nodes), out.shape[1]
+    shape = product((out.shape[0], *out.shape[2:])), channels
+    matrix, totals = replace(out, shape=shape, strides=(channels, 1)), load(Totals())
+    if (bias := dense_bias(bias, x.dtype, nodes)) is not None:
+        totals += operand(bias, shape, F32)
+    x_range = _input_range(weight) if problem.takes_codes else None
+    return [*nodes, Convolve((matrix,), totals.to(out.dtype), x, weight, x_range, problem)]
 
 
-def _problem(x: View, header: Header, settings: Settings) -> ConvProblem:
-    (outputs, columns), name = header.shape, header.scheme.matmul
-    inputs = columns // product(settings.taps)
-    geometry = settings.geometry(torch.Size(x.shape), inputs, outputs // settings.groups)
+def _problem(x: View, header: Header, settings: Settings, is_planar: bool) -> ConvProblem:
+    (outputs, columns), name, (batch, *sample) = header.shape, header.scheme.matmul, x.shape
+    inputs, shape = columns // product(settings.taps), (batch if type(batch) is int else 1, *sample)
+    geometry = settings.geometry(shape, inputs, outputs // settings.groups)
     route = settle_conv_route(name, header.format, "cpu", geometry)
-    return ConvProblem(geometry, header.format, route, name == "auto", x.dtype, "cpu", True)
+    problem = ConvProblem(geometry, header.format, route, name == "auto", x.dtype, "cpu", True)
+    return replace(problem, channels_last=False, hybrid=True) if is_planar else problem
 
 
-def _unfixed(problem: ConvProblem) -> ConvProblem:
-    return replace(problem, weights=replace(problem.weights, static=False))
-
-
-def _may_saturate_first(problem: ConvProblem) -> bool:
-    """At 16 bits, all that a static scale does is saturate. If the layer before does that in its
-    epilogue, Winograd's kernel can serve, though it scales each tile by itself."""
-    is_fine = problem.weights.static and problem.route.name == "int16"
-    return is_fine and isinstance(CONV.choose(_unfixed(problem))[1], Winograd)
-
-
-def _saturated(x: View, weight: Weight, nodes: list[Node]) -> View:
-    start = Panels(weight.header.format, weight.header.shape).extras_start + weight.packed.offset
-    low, high = (load(View(weight.packed.buffer, F32, (), (), start // 4 + n)) for n in (0, 1))
-    peak, clamped = View.new(F32, ()), _new_image(x)
-    limit = operand(peak, x.shape, F32)
-    nodes += [
-        pointwise_loop(peak, apply("maximum", apply("abs", low), apply("abs", high))),
-        pointwise_loop(clamped, apply("minimum", apply("maximum", load(x).to(F32), -limit), limit)),
-    ]
-    return clamped
+def _input_range(weight: Weight) -> View:
+    layout, packed = Panels(weight.header.format, weight.header.shape), weight.packed
+    earlier = (layout.extras[x] for x in takewhile("input_range".__ne__, layout.extras))
+    start = packed.offset + layout.extras_start + sum(map(extra_bytes, earlier))
+    return View(packed.buffer, F32, (2,), (1,), start // F32.itemsize)
 
 
 def _pool(call: Call, x: View, sizes: Sequence[Sequence[int]], *kind: bool) -> list[Node]:
@@ -129,8 +115,20 @@ def _average_pool(call: Call, x: View, *settings: Any) -> list[Node]:
     return _pool(call, x, sizes, True, counts_padding)
 
 
+def _mean(call: Call, x: View, *settings: Any) -> list[Node]:
+    """Over a channels-last image it is a pooling, whose lanes are channels."""
+    out, axes = result_of(call), call.arguments().get("dim") or ()
+    is_image = len(x.shape) == 4 and x.strides[1] == 1 and _lie_alike(x, _new_image(x))
+    is_dense = out.dtype == x.dtype and _lie_alike(out, View.new(out.dtype, out.shape))
+    if not (is_image and is_dense and x.elements != 0 and {n % 4 for n in axes} == {2, 3}):
+        return reductions.RULES["mean"](call, x, *settings)
+    pixel = out if len(out.shape) == 4 else out.inserted(2, 1).inserted(3, 1)
+    return [Pool(pixel, x, x.shape[2:], (1, 1), (0, 0), True, False)]
+
+
 RULES: dict[str, Rule] = {
     "bitlathe::convolution": _convolution,
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _average_pool,
+    "mean": _mean,
 }

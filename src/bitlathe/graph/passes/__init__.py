@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from bitlathe.graph.nodes import Graph
+from bitlathe.graph.passes.codes import keep_codes
 from bitlathe.graph.passes.epilogues import fuse_epilogues, group_layers
 from bitlathe.graph.passes.heads import share_heads
 from bitlathe.graph.passes.loops import fuse_pointwise, fuse_rows
@@ -17,6 +18,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fuse_epilogues,
     fuse_rows,
     prune,
+    keep_codes,
 )
 
 

@@ -3,7 +3,7 @@
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets.common import NATIVE_F16, byte_shuffle
 from bitlathe.jit.targets.portable import saturate_to_i8, saturate_to_u8
-from bitlathe.jit.targets.sse42 import SSE42, multiply_then_add
+from bitlathe.jit.targets.sse42 import INTEGER_DOTS, SSE42, multiply_then_add
 from bitlathe.jit.targets.target import Primitive, Tile
 from bitlathe.jit.types import I8, I16, I32, U8, Type
 from bitlathe.jit.values import Value
@@ -37,7 +37,8 @@ AVX2 = SSE42.extended(
     vector_bits=256,
     # Integer products need registers for their products too: six rows would spill.
     tiles={
-        **dict.fromkeys(("dot2_bytes", "dot4_paired", "dot2_words"), Tile(4, 16)),
+        **dict.fromkeys(INTEGER_DOTS, Tile(4, 16)),
+        "dot8_bounded": Tile(3, 16),  # it holds twice the weights
         "multiply_add": Tile(6, 16),
     },
 )

@@ -2,7 +2,7 @@
 
 from bitlathe.jit.targets.avx2 import AVX2
 from bitlathe.jit.targets.common import byte_shuffle, pinned_in
-from bitlathe.jit.targets.sse42 import multiply_then_add
+from bitlathe.jit.targets.sse42 import INTEGER_DOTS, multiply_then_add
 from bitlathe.jit.targets.target import Tile
 
 AVX512 = AVX2.extended(
@@ -16,5 +16,5 @@ AVX512 = AVX2.extended(
     },
     vector_bits=512,
     # Taller tiles would run out of general registers for their rows' addresses.
-    tiles=dict.fromkeys(("dot2_bytes", "dot4_paired", "dot2_words", "multiply_add"), Tile(8, 32)),
+    tiles=dict.fromkeys((*INTEGER_DOTS, "multiply_add"), Tile(8, 32)),
 )

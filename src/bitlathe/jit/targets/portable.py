@@ -42,6 +42,14 @@ def _byte_of_each_lane(quads: Value, byte: int) -> Value:
     return (quads.view(I32 if quads.type.is_signed else U32) << 24 - 8 * byte >> 24).view(I32)
 
 
+def dot8_bounded(v: Builder, sums: Value, u0: Value, u1: Value, s0: Value, s1: Value) -> Value:
+    """`dot4` of U8 and I8, twice.
+
+    The caller must prove that any sum of the four products that share a 16-bit lane fits I16.
+    """
+    return dot4(v, dot4(v, sums, u0, s0), u1, s1)
+
+
 def dot8_square(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
     """Add to lane `2 * i + j` of four the product of half `i` of 16 U8 and half `j` of 16 I8."""
     for quad in (0, 1):
@@ -117,6 +125,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "dot4_unsigned": dot4,
     "dot4_signed": dot4,
     "dot4_paired": dot4,  # as unsigned, if each aligned pair of the I8 sums to within +-128
+    "dot8_bounded": dot8_bounded,
     "dot8_square": dot8_square,
     "multiply_add": multiply_add,
     "look_up_bytes": look_up_bytes,

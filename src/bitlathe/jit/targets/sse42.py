@@ -26,6 +26,16 @@ def dot4_paired(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Valu
     return v.primitive("dot2_words", sums, v.primitive("dot2_bytes", zeros, unsigned, signed), ones)
 
 
+def dot8_bounded(v: Builder, sums: Value, u0: Value, u1: Value, s0: Value, s1: Value) -> Value:
+    words, ones = (v.constant(number, I16, 2 * sums.lanes) for number in (0, 1))
+    for pair in ((u0, s0), (u1, s1)):
+        words = v.primitive("dot2_bytes", words, *pair)
+    return v.primitive("dot2_words", sums, words, ones)
+
+
+# What x86 multiplies integers by, until it has VNNI.
+INTEGER_DOTS = ("dot2_bytes", "dot4_paired", "dot8_bounded", "dot2_words")
+
 SSE42 = PORTABLE.extended(
     "sse42",
     {"sse3", "ssse3", "sse4.1", "sse4.2"},
@@ -33,9 +43,10 @@ SSE42 = PORTABLE.extended(
         "dot2_words": multiply_then_add("sse2.pmadd.wd"),
         "dot2_bytes": multiply_then_add("ssse3.pmadd.ub.sw.128"),
         "dot4_paired": dot4_paired,
+        "dot8_bounded": dot8_bounded,
         "look_up_bytes": byte_shuffle("llvm.x86.ssse3.pshuf.b.128", 16),
         "pin": pinned_in("x"),
     },
     architecture="x86_64",
-    tiles=dict.fromkeys(("dot2_bytes", "dot4_paired", "dot2_words", "multiply_add"), Tile(2, 16)),
+    tiles=dict.fromkeys((*INTEGER_DOTS, "multiply_add"), Tile(2, 16)),
 )

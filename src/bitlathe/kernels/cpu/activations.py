@@ -136,15 +136,23 @@ def _nearest_float(v: Builder, values: Value, number: Float) -> Value:
 def encode_span(
     v: Builder, read: BlockReader, row: EncodedRows, first: Value, inverse: Value, scale: Value
 ) -> None:
+    floats = row.arithmetic.route.floats
+
+    def rounded(column: Value) -> Value:
+        scaled = read(column) * inverse
+        return v.nearest_integer(scaled) if floats is None else _nearest_float(v, scaled, floats)
+
+    store_span(v, rounded, row, first, scale)
+
+
+def store_span(v: Builder, read: BlockReader, row: EncodedRows, first: Value, scale: Value) -> None:
+    """`read` gives codes."""
     arithmetic = row.arithmetic
     sums = v.variable(v.constant(0, I32, BLOCK))
     with v.loop(first, v.minimum(first + arithmetic.span, row.padded_columns), BLOCK) as column:
-        scaled = read(column) * inverse
-        if arithmetic.route.floats is None:
-            codes = v.nearest_integer(scaled)
-            sums.value += codes
-        else:
-            codes = _nearest_float(v, scaled, arithmetic.route.floats)
+        codes = read(column)
+        if arithmetic.needs_activation_sums:
+            sums.value += codes.to(I32)
         stored = codes.to(arithmetic.product.activation)
         row.codes(column).store(stored if arithmetic.is_integer else stored * scale)
     if arithmetic.is_integer:

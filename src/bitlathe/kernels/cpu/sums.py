@@ -27,8 +27,7 @@ class Sums:
         for column in columns:
             vectors = [weights(column, vector) for vector in range(self._vectors)]
             for row, row_sums in zip(rows, self._sums, strict=True):
-                lane = (row + column).view(F32).load()
-                activations = v.broadcast(lane, self._lanes).view(product.activation)
+                activations = self._broadcast(row + column)
                 updated = [
                     v.primitive(product.primitive, sums.value, vector, activations)
                     for vector, sums in zip(vectors, row_sums, strict=True)
@@ -39,6 +38,24 @@ class Sums:
     def __getitem__(self, place: tuple[int, int]) -> Value:
         row, vector = place
         return self._sums[row][vector].value
+
+    def _broadcast(self, codes: Pointer) -> Value:
+        return self._v.broadcast(codes.view(F32).load(), self._lanes).view(self._product.activation)
+
+
+class BoundedSums(Sums):
+    """The same sums by `dot8_bounded`, which takes two quads at once."""
+
+    def add(self, rows: Sequence[Pointer], weights: Weights, columns: Iterable[int]) -> None:
+        v = self._v
+        for column in list(columns)[::2]:
+            quads = column, column + QUAD
+            vectors = [[weights(quad, vector) for quad in quads] for vector in range(self._vectors)]
+            for row, row_sums in zip(rows, self._sums, strict=True):
+                activations = [self._broadcast(row + quad) for quad in quads]
+                for pair, sums in zip(vectors, row_sums, strict=True):
+                    updated = v.primitive("dot8_bounded", sums.value, *activations, *pair)
+                    sums.value = v.primitive("pin", updated)
 
 
 class SquareSums(Sums):
@@ -72,5 +89,7 @@ def fastest_sums(
 ) -> Sums:
     """Sums to which consecutive columns will be added, a multiple of `run` at a time."""
     square = "dot8_square" in v.target.tiles and product.primitive == "dot4_unsigned"
+    if product.primitive == "dot8_bounded":
+        return BoundedSums(v, product, rows, vectors, lanes)
     kind = SquareSums if square and rows % 2 == 0 and run % (2 * QUAD) == 0 else Sums
     return kind(v, product, rows, vectors, lanes)

@@ -13,14 +13,14 @@ from torch import Tensor
 from bitlathe.formats.blocked import LAYOUTS, Form, Layout
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
-from bitlathe.formats.routes import Route
+from bitlathe.formats.routes import BYTE_LIMIT, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.kernels.problems.geometry import Geometry
 
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """Float images and a quantized filter, which is the matrix `[all outputs, taps * inputs]`."""
+    """Images and a quantized filter, which is the matrix `[all outputs, taps * inputs]`."""
 
     geometry: Geometry
     weights: WeightFormat
@@ -29,15 +29,25 @@ class ConvProblem:
     dtype: torch.dtype  # of the input, the bias and the output
     device: str
     channels_last: bool  # both the input and the output
+    # Within a compiled plan the two images may differ, and either may be int8 codes.
+    out_dtype: torch.dtype | None = None
+    hybrid: bool = False  # the output is channels-last although the input is not
+
+    @property
+    def takes_codes(self) -> bool:
+        """Whether it rounds every input alike, to a byte, so that the layer before may do that."""
+        in_bytes = self.route.limit == BYTE_LIMIT and self.route.has_row_scale
+        return in_bytes and self.weights.static and not self.weights.is_refined
 
     @property
     def layout(self) -> Panels:
         return Panels(self.weights, (self.geometry.output_shape[1], self.geometry.columns))
 
     def __str__(self) -> str:
+        result = f" into {dtype_name(self.out_dtype)}" if self.out_dtype else ""
         return (
-            f"{self.geometry}, {dtype_name(self.dtype)} x {self.weights}, "
-            f"route {self.route.name}, on {self.device}"
+            f"{self.geometry}, {'hybrid, ' * self.hybrid}{dtype_name(self.dtype)}{result} "
+            f"x {self.weights}, route {self.route.name}, on {self.device}"
         )
 
 

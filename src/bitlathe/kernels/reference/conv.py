@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlathe.formats.filters import as_filter
+from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_PEAK
 from bitlathe.formats.weights import Coded
 from bitlathe.kernels.problems.conv import ConvKernel, ConvProblem
 from bitlathe.kernels.problems.geometry import Geometry
@@ -60,6 +61,16 @@ def _rows(matrix: Coded, rows: slice) -> Coded:
     return Coded(matrix.format, matrix.codes[rows], matrix.scaling[rows], extras)
 
 
+def _on_levels(x: Tensor, input_range: Tensor) -> Tensor:
+    """Rounded to the 255 levels that span the range and include zero."""
+    low, high = input_range
+    reach = (high / 2 - low / 2).clamp(min=SMALLEST_PEAK)
+    limit = torch.full_like(reach, BYTE_LIMIT)  # a Python number would divide by its reciprocal
+    zero = (-low * (limit / reach)).round() - limit
+    codes = ((x.float() * (limit / reach)).double() + zero).round().clamp(-limit, limit)
+    return torch.addcmul(x - x, codes - zero, reach / limit)  # what is not finite becomes NaN
+
+
 def _unrounded(geometry: Geometry, x: Tensor, matrix: Coded) -> Tensor:
     """torch's own convolution. On a CPU, float64 hides the order that it sums in."""
     x = x.double() if x.device.type == "cpu" else x
@@ -81,7 +92,9 @@ def _unrounded(geometry: Geometry, x: Tensor, matrix: Coded) -> Tensor:
 def run(problem: ConvProblem, x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor) -> None:
     matrix = problem.layout.unpack(buffer)
     with torch._C._DisableAutocast():
-        if problem.route.largest is None:
+        if problem.route.has_zero_point:
+            sums = _unrounded(problem.geometry, _on_levels(x, matrix.extras["input_range"]), matrix)
+        elif problem.route.largest is None:
             sums = _unrounded(problem.geometry, x, matrix)
         else:
             sums = _by_patches(problem, x, matrix)

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from bitlathe.dispatch import Candidate, OneOf, Requirement, Table
 from bitlathe.formats.panels import BLOCK, PANEL
-from bitlathe.formats.routes import ROUTES, Route
+from bitlathe.formats.routes import ROUTES, STATIC_BYTES, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import F32, TYPE_OF
 from bitlathe.kernels.cpu.conv.binding import Generator, Launch
+from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.narrow import Narrow, is_narrow
 from bitlathe.kernels.cpu.conv.patches import Patches
-from bitlathe.kernels.cpu.conv.plan import Block
 from bitlathe.kernels.cpu.conv.winograd import Winograd
-from bitlathe.kernels.cpu.products import WORDS, Arithmetic, Product, products_of
+from bitlathe.kernels.cpu.products import BOUNDED_BYTES, WORDS, Arithmetic, Product, products_of
 from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.problems.conv import Conv2dProblem, ConvKernel, ConvProblem
 from bitlathe.kernels.problems.geometry import Geometry, by
@@ -39,10 +39,15 @@ class NarrowGroups:
 
 @dataclass(frozen=True)
 class SuitsWinograd:
+    has_byte_dot: bool
+
     def objection(self, problem: ConvProblem, /) -> str | None:
+        if self.has_byte_dot and problem.takes_codes:
+            return "bytes multiply twice as fast here as the words that transformed tiles need"
         named = f"route {problem.route.name} rounds patches, not transformed tiles"
         unsuited = _against_winograd(problem.geometry, problem.weights)
-        return unsuited or (None if problem.automatic else named)
+        is_exact = _images(problem).in_codes
+        return unsuited or (None if problem.automatic or is_exact else named)
 
 
 def _against_winograd(geometry: Geometry, weights: WeightFormat) -> str | None:
@@ -50,34 +55,36 @@ def _against_winograd(geometry: Geometry, weights: WeightFormat) -> str | None:
         return f"filter is {by(geometry.filter)}; needs 3x3"
     if geometry.transposed or max(*geometry.stride, *geometry.dilation) > 1:
         return "needs stride and dilation 1, not transposed"
-    if not weights.is_plain or weights.static or weights.group or weights.offset:
+    if not weights.is_plain or weights.group or weights.offset:
         return f"weights are {weights}; needs plain signed codes with a scale for each output"
     if geometry.inputs % BLOCK or (geometry.groups > 1 and geometry.outputs % (4 * PANEL)):
         return f"needs inputs in multiples of {BLOCK}, and groups' outputs of {4 * PANEL}"
     return None
 
 
-def _block(problem: ConvProblem) -> Block:
-    return None if problem.channels_last else 1
+def _images(problem: ConvProblem) -> Images:
+    types = TYPE_OF[problem.dtype], TYPE_OF[problem.out_dtype or problem.dtype]
+    block = None if problem.channels_last else 1
+    fixed = problem.route if problem.takes_codes else None
+    return Images(types, (block, None if problem.hybrid else block), fixed)
 
 
-def narrow(problem: ConvProblem) -> Narrow:
-    type, geometry = TYPE_OF[problem.dtype], problem.geometry
-    weights = None if problem.weights.is_refined else problem.weights
-    return Narrow(weights, (type, type), _block(problem), geometry.inputs, geometry.outputs)
+def _narrow(problem: ConvProblem) -> Narrow:
+    weights, geometry = None if problem.weights.is_refined else problem.weights, problem.geometry
+    return Narrow(weights, _images(problem), geometry.inputs, geometry.outputs)
 
 
-def winograd(problem: ConvProblem) -> Winograd:
-    return Winograd(problem.weights, TYPE_OF[problem.dtype], _block(problem))
+def _winograd(problem: ConvProblem) -> Winograd:
+    return Winograd(problem.weights, _images(problem))
 
 
-def patches(product: Product, problem: ConvProblem) -> Patches:
+def _patches(product: Product, problem: ConvProblem) -> Patches:
     geometry, arithmetic = problem.geometry, Arithmetic(problem.weights, problem.route, product)
     # A rotation or a low-rank term mixes the zeros with the other columns.
     skips_zeros = (
         geometry.transposed and max(geometry.stride) > 1 and not problem.weights.is_refined
     )
-    return Patches(arithmetic, TYPE_OF[problem.dtype], _block(problem), skips_zeros)
+    return Patches(arithmetic, _images(problem), geometry.groups > 1, skips_zeros)
 
 
 def _launch(
@@ -97,7 +104,8 @@ def _decoding_first(
     geometry, layout = problem.geometry, problem.layout
     _, decode = DEQUANTIZE.choose(LookupProblem(problem.weights, torch.float32, problem.device))
     outputs, columns = range(0, layout.rows * layout.columns, layout.columns), range(layout.columns)
-    pack = replace(made, types=(F32, F32)).packer(target, geometry, [*outputs], [*columns])
+    of_floats = replace(made, images=replace(made.images, types=(F32, F32)))
+    pack = of_floats.packer(target, geometry, [*outputs], [*columns])
 
     def run(x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor) -> None:
         floats = buffer.new_empty(layout.shape, dtype=torch.float32)
@@ -107,19 +115,27 @@ def _decoding_first(
     return run
 
 
-def _generated() -> Iterator[Candidate[ConvProblem, ConvKernel]]:
+def generators() -> Iterator[Candidate[ConvProblem, Generator]]:
+    """They stop short of the code, so that a plan can still give each an epilogue."""
     for target in TARGETS.values():
         products = products_of(target)
+        tiled = SuitsWinograd(has_byte_dot=products[0].primitive.startswith("dot4"))
+        if BOUNDED_BYTES.primitive in target.tiles:
+            products.insert(0, BOUNDED_BYTES)
         kernels: list[tuple[str, Callable[[ConvProblem], Generator], Requirement[ConvProblem]]] = [
-            ("narrow", narrow, NarrowGroups()),
-            *([("winograd", winograd, SuitsWinograd())] if WORDS in products else []),
-            *((f"patches.{p.name}", partial(patches, p), ExactWith(p)) for p in products),
+            ("narrow", _narrow, NarrowGroups()),
+            *([("winograd", _winograd, tiled)] if WORDS in products else []),
+            *((f"patches.{p.name}", partial(_patches, p), ExactWith(p)) for p in products),
         ]
         for name, generator, requirement in kernels:
-            build = partial(_launch, target, generator)
-            yield Candidate(
-                f"conv.{name}.{target.name}", build, [ON_CPU, F32_OR_HALF, requirement], target
-            )
+            yield Candidate(f"conv.{name}.{target.name}", generator, [requirement], target)
+
+
+def _generated() -> Iterator[Candidate[ConvProblem, ConvKernel]]:
+    for each in generators():
+        assert isinstance(each.target, Target)
+        build = partial(_launch, each.target, each.build)
+        yield Candidate(each.name, build, [ON_CPU, F32_OR_HALF, *each.requires], each.target)
 
 
 CONV: Table[ConvProblem, ConvKernel] = Table(
@@ -134,9 +150,13 @@ CONV: Table[ConvProblem, ConvKernel] = Table(
 
 
 def settle_conv_route(name: str, weights: WeightFormat, device: str, geometry: Geometry) -> Route:
-    """As for `linear`, but for two kernels that do their own arithmetic."""
+    """As for `linear`, but for static bytes and for two kernels that do their own arithmetic."""
+    is_small = weights.number.bits <= 8 and weights.image is not None and weights.image.exact
+    is_free = name == "auto" and device == "cpu"
+    if is_free and weights.static and is_small and not weights.is_refined:
+        return STATIC_BYTES
     if is_narrow(geometry):  # each input is used too few times to gain by rounding it
         return ROUTES["dequantize"]
-    if name == "auto" and device == "cpu" and not _against_winograd(geometry, weights):
+    if is_free and not _against_winograd(geometry, weights):
         return ROUTES["int16"]  # what the reference runs, as the nearest to Winograd's words
     return settle_route(name, weights, device)

@@ -14,6 +14,7 @@ from bitlathe.jit.types import I8, TYPE_OF, Type
 from bitlathe.kernels.cpu.conv.binding import Launch
 from bitlathe.kernels.cpu.conv.direct import Direct, product_for
 from bitlathe.kernels.cpu.conv.fused import Fused, as_operand
+from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.narrow import Narrow
 from bitlathe.kernels.cpu.conv.paired import Paired, pays_in_pairs
 from bitlathe.kernels.cpu.products import WORDS
@@ -107,7 +108,8 @@ def _direct(target: Target, problem: Conv2dProblem) -> Conv2dKernel:
 
 def _narrow(target: Target, problem: Conv2dProblem) -> Conv2dKernel:
     (types, fused), geometry = _types(problem), problem.geometry
-    narrow = Narrow(None, types, problem.layouts[1].block, geometry.inputs, geometry.outputs, fused)
+    images = Images(types, (problem.layouts[1].block,) * 2, None)
+    narrow = Narrow(None, images, geometry.inputs, geometry.outputs, fused)
     return _bind(narrow, target, problem)
 
 

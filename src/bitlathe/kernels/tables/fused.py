@@ -64,13 +64,4 @@ PRODUCT: Table[ProductProblem, Arithmetic] = Table(
     ],
 )
 
-
-# The same candidates as for a convolution alone, stopping short of their code.
-CONV: Table[ConvProblem, Generator] = Table(
-    "conv",
-    [
-        Candidate(each.name, each.build.args[-1], each.requires, each.target)  # type: ignore[attr-defined]
-        for each in conv.CONV.candidates
-        if isinstance(each.target, Target)
-    ],
-)
+CONV: Table[ConvProblem, Generator] = Table("conv", list(conv.generators()))

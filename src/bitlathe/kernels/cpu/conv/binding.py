@@ -1,6 +1,7 @@
 """Calling a convolution's generated code from Python."""
 
 import math
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -52,12 +53,13 @@ class Launch:
     @classmethod
     def of(cls, generator: Generator, target: Target, geometry: Geometry) -> "Launch":
         steps, function = generator.steps(target, geometry), _compiled(generator, target)
-        blocks, sizes = zip(*(step.block(generator.arguments) for step in steps), strict=True)
+        slots, sizes = zip(*(step.slots(generator.arguments) for step in steps), strict=True)
+        blocks = [array("q", each).tobytes() for each in slots]
         lengths = (8 * len(ADDRESSES.names) + len(block) for block in blocks[:-1])
         program = Program((function, offset) for offset in accumulate(lengths, initial=0))
         work = math.prod(geometry.output_shape) * geometry.columns
         threads = team_size if work > _WORTH_SHARING else lambda: 1
-        return cls(steps, program, list(blocks), max(sizes), threads)
+        return cls(steps, program, blocks, max(sizes), threads)
 
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, operand: int = 0
@@ -66,6 +68,6 @@ class Launch:
         _, memory, _owner = scratch(threads * self.thread_bytes)
         shift = 0 if bias is None else bias.data_ptr()
         head = ADDRESSES.pack(
-            x.data_ptr(), weight.data_ptr(), shift, out.data_ptr(), memory, operand
+            x.data_ptr(), weight.data_ptr(), shift, out.data_ptr(), memory, operand, 0
         )
         self.program(head + head.join(self.blocks), threads)

@@ -141,31 +141,3 @@ def loops(v: Builder, stops: Sequence[Value], steps: Sequence[int] = ()) -> Iter
 def dot(indices: Sequence[Value], steps: Sequence[Value]) -> Value:
     first, *rest = (index * step for index, step in zip(indices, steps, strict=True))
     return sum(rest, first)
-
-
-def transposed(rows: Sequence[Value]) -> list[Value]:
-    """An 8 by 8 matrix, by the interleavings that processors have instructions for."""
-
-    def interleave(apart: int, unit: int, span: int) -> list[Value]:
-        """Zip rows that are `apart`, `unit` lanes at a time, within each `span` of lanes."""
-        picks = [
-            [
-                source + start + half + lane + within
-                for start in range(0, CHUNK, span)
-                for lane in range(0, span // 2, unit)
-                for source in (0, CHUNK)
-                for within in range(unit)
-            ]
-            for half in (0, span // 2)
-        ]
-        pairs = [(rows[row], rows[row + apart]) for row in range(CHUNK) if not row & apart]
-        return [a.shuffle(lanes, b) for a, b in pairs for lanes in picks]
-
-    if rows[0].type.bits < 32:
-        for _ in range(3):
-            rows = interleave(4, 1, CHUNK)
-        return list(rows)
-    rows = interleave(1, 1, 4)  # x86 zips within 128 bits
-    rows = interleave(2, 2, 4)
-    rows = interleave(4, 4, CHUNK)
-    return [*rows[::2], *rows[1::2]]

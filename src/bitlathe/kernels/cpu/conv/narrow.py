@@ -21,9 +21,10 @@ from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, U8, Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.conv.frame import Frame
+from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
 from bitlathe.kernels.cpu.conv.packing import Packing, in_runs
-from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, spread
+from bitlathe.kernels.cpu.conv.plan import COMMON, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.operands import Decoded
@@ -44,8 +45,7 @@ def is_narrow(geometry: Geometry) -> bool:
 @dataclass(frozen=True)
 class Narrow:
     weights: WeightFormat | None  # None for a plain filter, as `packer` leaves it
-    types: tuple[Type, Type]  # of the input and the output
-    block: Block
+    images: Images
     inputs: int  # of a group, as are the outputs
     outputs: int
     epilogue: Epilogue = add_bias
@@ -53,10 +53,14 @@ class Narrow:
     arguments: ClassVar = Arguments(*COMMON, "slab", "columns", "tap_count", "decoded", "taps")
 
     def generate(self, v: Builder) -> None:
-        frame = Frame(v, self.arguments, (self.block, self.block))
-        source, result = self.types
-        window = Window(frame, source, self._sum)
-        outputs = frame["groups"] * self.outputs
+        frame = Frame(v, self.arguments, self.images.blocks)
+        (source, result), outputs = self.images.types, frame["groups"] * self.outputs
+        window, matrix = Window(frame, source, self._plain_sum), None
+        if self.weights is not None:
+            matrix = PackedMatrix(
+                self.weights, frame.pointer("weight", U8), outputs, frame["columns"]
+            )
+            window = self.images.float_window(frame, matrix)
         slab = frame["slab"]
         with frame.share((outputs + slab - 1) // slab, slab // PANEL) as piece:
             start, within = piece.group * slab, piece.stripe * PANEL
@@ -67,7 +71,7 @@ class Narrow:
             first = start + within
             stripe = Stripe(piece.box, result, first, v.minimum(outputs - first, PANEL), PANEL)
             with v.when(first < outputs), stripe.writing(self.epilogue) as put:
-                weights = self._panel(frame, first // PANEL, window.type)
+                weights = self._panel(frame, matrix, first // PANEL)
                 self._multiply(
                     frame, window.start + self._inputs_of(within), weights, piece.box.rows, put
                 )
@@ -75,12 +79,12 @@ class Narrow:
     def steps(self, target: Target, geometry: Geometry) -> list[Step]:
         # A window holds the inputs of a *slab* of outputs. Where a pixel's channels lie together,
         # a wide one reads memory in order.
-        panels = ceil_div(geometry.groups * self.outputs, PANEL)
-        slab = ceil_div(panels, panels if self.block else ceil_div(panels, _SLAB_PANELS)) * PANEL
+        panels, blocks = ceil_div(geometry.groups * self.outputs, PANEL), self.images.blocks
+        slab = ceil_div(panels, panels if blocks[0] else ceil_div(panels, _SLAB_PANELS)) * PANEL
         steps = []
         for phase in phases(geometry):
             pixels = max(_PIXELS // math.prod(sweep.stride for sweep in phase), _PIXELS // 2)
-            plan = Plan(geometry, phase, (self.block, self.block), pixels, spread(slab))
+            plan = Plan(geometry, phase, blocks, pixels, spread(slab))
             taps = plan.taps()
             values = {"slab": slab, "columns": geometry.columns, "tap_count": len(taps)}
             memory = {"decoded": ceil_div(geometry.columns, BLOCK) * BLOCK * PANEL * F32.size}
@@ -92,24 +96,23 @@ class Narrow:
         self, target: Target, geometry: Geometry, outputs: list[int], columns: list[int]
     ) -> Callable[[Tensor], Tensor]:
         """For a plain filter whose outputs and columns lie at these offsets."""
-        packing = Packing(self.types[0], self._sum, PANEL)
+        packing = Packing(self.images.types[0], self._plain_sum, PANEL)
         return packing.bind(target, in_runs(outputs, 1, PANEL, filler=0), columns)
 
     @property
-    def _sum(self) -> Type:
-        return I32 if self.types[0].is_signed else F32
+    def _plain_sum(self) -> Type:
+        return I32 if self.images.types[0].is_signed else F32
 
     def _inputs_of(self, outputs: Value) -> Value:
         return outputs // self.outputs * self.inputs
 
-    def _panel(self, frame: Frame, panel: Value, type: Type) -> Pointer:
+    def _panel(self, frame: Frame, matrix: PackedMatrix | None, panel: Value) -> Pointer:
         """Its weights as `[column][output]`."""
         v, columns = frame.v, frame["columns"]
-        if self.weights is None:
-            return frame.pointer("weight", type) + panel * columns * PANEL
-        rows, floats = frame["groups"] * self.outputs, frame.memory("decoded", F32)
-        matrix = PackedMatrix(self.weights, frame.pointer("weight", U8), rows, columns)
-        arithmetic = Arithmetic(self.weights, ROUTES["dequantize"], FLOATS)
+        if matrix is None:
+            return frame.pointer("weight", self._plain_sum) + panel * columns * PANEL
+        floats = frame.memory("decoded", F32)
+        arithmetic = Arithmetic(matrix.format, ROUTES["dequantize"], FLOATS)
         decoded = Decoded(arithmetic, matrix.strips(v, panel, PANEL))
         with v.loop(0, columns, BLOCK) as column:
             operand = decoded.block(column)

@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bitlathe.jit.scratch import ALIGNMENT
+from bitlathe.jit.shuffles import transposed
 from bitlathe.jit.types import F32, Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.conv.frame import Box, transposed
+from bitlathe.kernels.cpu.conv.frame import Box
 from bitlathe.kernels.cpu.conv.plan import CHUNK
+
+_AHEAD = 12  # pixels
 
 Put = Callable[[Value, Value], None]  # takes a row of the box and its vector of totals
 # Given a stripe, returns what turns a pixel's place and totals into values of the output's type.
@@ -24,6 +27,7 @@ class Stripe:
     first: Value
     count: Value
     width: int
+    surplus: Value | None = None  # by which each channel's totals exceed the true ones
 
     def per_channel(self, name: str, type: Type) -> Value:
         """This stripe's part of the vector at that address; zeros if the address is null."""
@@ -40,6 +44,11 @@ class Stripe:
         if channels.block is None:
             return (image + place + self.first).load(self.width, count=self.count)
         return channels.gather(image + place, self.first, self.first + self.count, self.width)
+
+    def fetch_ahead(self, element: Pointer) -> None:
+        """Given where this stripe starts in one pixel of a channels-last image, ask for a later
+        pixel's part. Pixels are too far apart for the processor to guess."""
+        (element + self.box.frame["out_step3"] * _AHEAD).prefetch()
 
     @contextmanager
     def writing(self, epilogue: Epilogue) -> Iterator[Put]:
@@ -59,6 +68,7 @@ class Stripe:
     def _store(self, pixel: Pointer, row: Value, values: Value) -> None:
         frame, block = self.box.frame, self.box.frame.out_channels.block
         if block is None:
+            self.fetch_ahead(pixel)
             pixel.store(values, count=self.count)
             return
         for index, part in enumerate(values.split(block)):
@@ -97,4 +107,6 @@ class Stripe:
 def add_bias(stripe: Stripe) -> Callable[[Value, Value], Value]:
     """The epilogue of a layer."""
     bias = stripe.per_channel("bias", stripe.type).to(F32)
+    if stripe.surplus is not None:
+        bias -= stripe.surplus
     return lambda _, totals: (totals + bias).to(stripe.type)

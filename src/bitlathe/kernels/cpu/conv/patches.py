@@ -1,10 +1,14 @@
 """A convolution as a linear layer on patches, for every format and route.
 
-A patch is a row like any other, with scales of its own. Only one box of them exists at a time.
+A patch is a row like any other, with scales of its own unless calibration has fixed them.
+Only one box of them exists at a time.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import add
 from typing import ClassVar
 
 from bitlathe.formats.panels import BLOCK
@@ -12,12 +16,14 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
-from bitlathe.jit.types import F32, U8, Type
+from bitlathe.jit.types import F32, I8, U8
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
+from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride, store_span
+from bitlathe.kernels.cpu.code_range import CodeRange
 from bitlathe.kernels.cpu.conv.frame import Frame, Piece, dot
+from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
-from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Block, Plan, Step, spread
+from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.selection import SomeBlocks
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
@@ -32,8 +38,8 @@ _FEWEST_ROWS = 100  # with fewer, decoding the weights for each box costs more t
 @dataclass(frozen=True)
 class Patches:
     arithmetic: Arithmetic
-    type: Type
-    block: Block
+    images: Images
+    grouped: bool
     # A phase of a transposed convolution uses only some taps. Its patches have zeros for the
     # others, and with this set, whole blocks of those zeros are left out.
     skips_zeros: bool = False
@@ -47,40 +53,65 @@ class Patches:
     )
 
     def generate(self, v: Builder) -> None:
-        frame = Frame(v, self.arguments, (self.block, self.block))
-        window, outputs = Window(frame, self.type, F32), frame["outputs"]
-        width = tile_for(v.target, self.arithmetic).columns
+        frame = Frame(v, self.arguments, self.images.blocks)
+        outputs, width = frame["outputs"], tile_for(v.target, self.arithmetic).columns
         packed, all_outputs = frame.pointer("weight", U8), frame["groups"] * outputs
         weights = PackedMatrix(self.arithmetic.weights, packed, all_outputs, frame["columns"])
         if self.skips_zeros:
             weights = SomeBlocks.of(weights, frame["kept_columns"], frame.table("kept_blocks"))
         encoded = EncodedRows(self.arithmetic, frame.memory("encoded", U8), weights.padded_columns)
-        with v.loop(0, weights.padded_columns, CHUNK) as column:
-            (frame.memory("patch", F32) + column).store(v.constant(0, F32, CHUNK))
+        window, encode = self._encoder(frame, weights)
+        blank, rows = frame.memory("patch", window.type), encoded.from_row(1)
+        with v.loop(0, weights.padded_columns, BLOCK) as column:
+            (blank + column).store(window.zeros(BLOCK))
+        if self._has_surplus:
+            encode(blank, encoded)
 
         with frame.share(frame["groups"], frame["stripes"]) as piece:
-            rows = piece.box.rows
             with window.follow(piece):
                 pixels = _pixels(window, piece)
-                with v.loop(rows) as row:
-                    patch = _patch(frame, pixels + (frame.memory("origins") + row).load())
-                    encode_row(
-                        v,
-                        lambda column: (patch + column).load(BLOCK),
-                        encoded.from_row(row),
-                        weights,
-                    )
+                with v.loop(piece.box.rows) as row:
+                    patch = _patch(window, pixels + (frame.memory("origins") + row).load())
+                    encode(patch, rows.from_row(row))
             # Groups are not padded, so one may start or end inside a stripe of the matrix.
             number = piece.group * outputs // width + piece.stripe
             first = v.maximum(number * width, piece.group * outputs)
             stop = v.minimum((number + 1) * width, (piece.group + 1) * outputs)
-            stripe = Stripe(piece.box, self.type, first, stop - first, width)
-            with v.when(first < stop), stripe.writing(self.epilogue) as put:
-                own = _from_lane(v, first - number * width, put)
-                matmul = Matmul(
-                    v, encoded, rows, weights, lambda _: own, frame.memory("matmul", U8)
-                )
-                matmul.stage_stripe(number, v.index(0), rows)
+
+            def matmul(rows: EncodedRows, count: Value, put: Put) -> Matmul:
+                own = _from_lane(v, first - number * width, put) if self.grouped else put
+                return Matmul(v, rows, count, weights, lambda _: own, frame.memory("matmul", U8))
+
+            with v.when(first < stop):
+                stripe = Stripe(piece.box, self.images.types[1], first, stop - first, width)
+                if self._has_surplus:
+                    kept = v.stack(F32, width)
+                    matmul(encoded, v.index(1), lambda _, x: kept.store(x)).stream_stripe(number)
+                    stripe = replace(stripe, surplus=kept.load(width))
+                with stripe.writing(self.epilogue) as put:
+                    count = piece.box.rows
+                    matmul(rows, count, put).stage_stripe(number, v.index(0), count)
+
+    @property
+    def _has_surplus(self) -> bool:
+        """Whether zero has another code than zero. That adds to every patch's totals those of a
+        patch of zeros, which is kept as a row of its own."""
+        return self.arithmetic.route.has_zero_point or self.arithmetic.product.activation == U8
+
+    def _encoder(
+        self, frame: Frame, weights: PackedMatrix
+    ) -> tuple[Window, Callable[[Pointer, EncodedRows], None]]:
+        """The window, and what makes a row from a patch of its elements."""
+        v, images, source = frame.v, self.images, self.images.types[0]
+        if images.fixed is None:
+            return Window(frame, source, F32), lambda patch, row: encode_row(
+                v, lambda column: (patch + column).load(BLOCK), row, weights
+            )
+        levels = images.range(frame, weights)
+        encode = partial(_encode_within, levels)
+        if images.in_codes:
+            return Window(frame, source, I8, levels.codes, levels.zero_code), encode
+        return Window(frame, source, F32), encode
 
     def steps(self, target: Target, geometry: Geometry) -> list[Step]:
         return [self._step(target, geometry, phase) for phase in phases(geometry)]
@@ -91,7 +122,7 @@ class Patches:
         in_use = math.prod(len(sweep.taps) for sweep in phase) * inputs
         fitting = _BOX_BYTES // row_stride(arithmetic, in_use)
         pixels = min(max(fitting, _FEWEST_ROWS), BAND_ROWS)
-        plan = Plan(geometry, phase, (self.block, self.block), pixels, spread(inputs))
+        plan = Plan(geometry, phase, self.images.blocks, pixels, spread(inputs))
 
         taps = plan.taps()
         kept = self._kept_blocks(geometry, list(taps))
@@ -120,7 +151,7 @@ class Patches:
             values |= plan.pitches_in_place()
         memory = {
             "matmul": thread_scratch_bytes(target, arithmetic),
-            "encoded": plan.rows * row_stride(arithmetic, len(kept) * BLOCK),
+            "encoded": (plan.rows + 1) * row_stride(arithmetic, len(kept) * BLOCK),
             "patch": (len(kept) * BLOCK + CHUNK) * F32.size,
         }
         tables = {"copies": [n for copy in copies for n in copy], "kept_blocks": [*kept, 0]}
@@ -132,7 +163,9 @@ class Patches:
             axis.taps == 1 and not axis.padding and (axis.outputs - 1) * axis.stride < axis.size
             for axis in geometry.axes
         )
-        return self.block is None and self.type == F32 and not geometry.transposed and all(pixels)
+        images = self.images
+        is_held = images.types[0] == (I8 if images.in_codes else F32) and images.blocks[0] is None
+        return is_held and not geometry.transposed and all(pixels)
 
     def _kept_blocks(self, geometry: Geometry, taps: list[int]) -> list[int]:
         """Their first columns. Blocks that share a sum and a scale are kept together."""
@@ -149,24 +182,40 @@ class Patches:
 def _pixels(window: Window, piece: Piece) -> Pointer:
     """What the rows' origins count from: the window, newly filled, unless `x` itself will do."""
     frame, v, first = window.frame, window.frame.v, piece.group * window.frame["inputs"]
-    corner = frame.pointer("x", F32) + dot(piece.box.firsts, frame.axes("pitch")) + first
+    corner = frame.pointer("x", window.type) + dot(piece.box.firsts, frame.axes("pitch")) + first
     needs_window = frame["in_place"].equals(0)
     with v.when(needs_window):
         window.fill(first, frame["inputs"])
-    return v.pointer(v.select(needs_window, window.start.address, corner.address), F32)
+    return v.pointer(v.select(needs_window, window.start.address, corner.address), window.type)
 
 
-def _patch(frame: Frame, origin: Pointer) -> Pointer:
+def _patch(window: Window, origin: Pointer) -> Pointer:
     """A row's patch in whole blocks: where it lies if that is in one piece, or else gathered."""
-    v = frame.v
-    patch, scattered = frame.memory("patch", F32), frame["is_one_run"].equals(0)
+    frame, v, lanes = window.frame, window.frame.v, CHUNK * F32.size // window.type.size
+    patch, scattered = frame.memory("patch", window.type), frame["is_one_run"].equals(0)
     with v.when(scattered), v.loop(frame["copy_count"]) as index:
         copy = frame.table("copies") + 3 * index
         offset, column, length = ((copy + field).load() for field in range(3))
-        with v.loop(0, length, CHUNK) as done:
-            (patch + column + done).store((origin + offset + done).load(CHUNK))
-        (patch + column + length).store(v.constant(0, F32, CHUNK))  # where that ran over
-    return v.pointer(v.select(scattered, patch.address, origin.address), F32)
+        with v.loop(0, length, lanes) as done:
+            (patch + column + done).store((origin + offset + done).load(lanes))
+        (patch + column + length).store(window.zeros(lanes))  # where that ran over
+    return v.pointer(v.select(scattered, patch.address, origin.address), window.type)
+
+
+def _encode_within(levels: CodeRange, patch: Pointer, row: EncodedRows) -> None:
+    v, scale = patch.builder, levels.scale
+    if patch.type == F32:  # codes cannot be NaN, so the scale has to
+        faults = v.variable(v.constant(0, F32, BLOCK))
+        with v.loop(0, row.padded_columns, BLOCK) as column:
+            faults.value = v.multiply_add((patch + column).load(BLOCK), 0.0, faults.value)
+        scale += v.reduce(faults.value, add)
+
+    def read(column: Value) -> Value:
+        codes = levels.codes((patch + column).load(BLOCK))
+        return codes ^ 128 if row.arithmetic.product.activation == U8 else codes
+
+    with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
+        store_span(v, read, row, first, scale)
 
 
 def _from_lane(v: Builder, lane: Value, put: Put) -> Put:

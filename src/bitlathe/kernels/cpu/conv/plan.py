@@ -1,11 +1,11 @@
 """Cutting a convolution into boxes, and telling a kernel about them."""
 
 import math
-from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.scratch import ALIGNMENT, aligned
@@ -17,8 +17,9 @@ AXES = 4  # the batch, then three of space
 CHUNK = 8  # channels, and pixels, that are moved or transposed at once
 _WIDEST_BOX = 64  # pixels, where neighbouring lines share inputs
 
-# What changes from call to call. `bias` may be null, and `operand` is for the epilogue.
-ADDRESSES = Arguments("x", "weight", "bias", "out", "scratch", "operand")
+# What changes from call to call. `bias` may be null, `operand` is for the epilogue, and `x_range`
+# for an input of codes.
+ADDRESSES = Arguments("x", "weight", "bias", "out", "scratch", "operand", "x_range")
 _OF_AN_AXIS = (
     *("size", "count", "boxes", "unit", "start", "stride", "x_step", "out_step"),
     *("runs", "run", "jump", "step", "pitch", "coordinates"),
@@ -225,7 +226,13 @@ class Step:
     memory: Mapping[str, int] = field(default_factory=dict)
     tables: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
-    def block(self, arguments: Arguments) -> tuple[bytes, int]:
+    def for_samples(self, batch: Any) -> "Step":
+        """From a step for one sample to the same boxes for each of any number, even a symbol."""
+        sizes = dict.fromkeys(("size0", "count0", "boxes0"), batch)
+        elements = batch * math.prod(self.plan.geometry.input_shape)
+        return replace(self, values={**self.values, **sizes, "elements": elements})
+
+    def slots(self, arguments: Arguments) -> tuple[list[int], int]:
         """The argument block after its `ADDRESSES`, and a thread's bytes of scratch memory.
 
         Tables follow the named slots, so that the block is whole wherever it is copied to.
@@ -239,4 +246,4 @@ class Step:
             slots[name] = len(arguments.names) + len(entries)
             entries += table
         named = [slots[name] for name in arguments.names[len(ADDRESSES.names) :]]
-        return array("q", named + entries).tobytes(), used
+        return named + entries, used

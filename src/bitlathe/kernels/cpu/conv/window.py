@@ -3,14 +3,15 @@
 Stores are whole vectors. They run over into pixels that are written later.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.shuffles import transposed
 from bitlathe.jit.types import Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, loops, transposed
+from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, loops
 from bitlathe.kernels.cpu.conv.plan import AXES, CHUNK
 from bitlathe.kernels.problems.geometry import PADDING_MODES
 
@@ -23,10 +24,16 @@ class Window:
     frame: Frame
     source: Type
     type: Type
+    convert: Callable[[Value], Value] | None = None  # to `type`, where a cast will not do
+    zero: Value | None = None  # what stands for zero, unless zero does
 
     @property
     def start(self) -> Pointer:
         return self.frame.memory("window", self.type)
+
+    def zeros(self, lanes: int = CHUNK) -> Value:
+        v = self.frame.v
+        return v.broadcast(v.constant(0, self.type) if self.zero is None else self.zero, lanes)
 
     @contextmanager
     def follow(self, piece: Piece) -> Iterator[None]:
@@ -68,14 +75,14 @@ class Window:
         with self._lines() as (line, pixels), v.loop(self._extents[-1]) as index:
             offset, pixel = line + (self._columns + index).load(), pixels + index * frame["pitch"]
             with v.when(offset < 0), v.loop(0, channels, CHUNK) as channel:
-                (pixel + channel).store(v.constant(0, self.type, CHUNK))
+                (pixel + channel).store(self.zeros())
             with v.when(offset >= 0):
                 with v.loop(0, whole, 2 * CHUNK) as channel:
                     values = layout.load(x + offset, first + channel, 2 * CHUNK)
-                    (pixel + channel).store(values.to(self.type))
+                    (pixel + channel).store(self._held(values))
                 with v.loop(whole, channels, CHUNK) as channel:
                     values = layout.gather(x + offset, first + channel, first + channels, CHUNK)
-                    (pixel + channel).store(values.to(self.type))
+                    (pixel + channel).store(self._held(values))
 
     def _transpose_planes(self, first: Value, channels: Value) -> None:
         """The last channels go first, since they run over into the next pixel's first ones."""
@@ -97,14 +104,17 @@ class Window:
                     many = (offset >= 0) & (offset <= last_safe) & (count >= _WORTH_TRANSPOSING)
                     index.value += v.select(many, count, 1)
                     with v.when(many):
-                        rows = [(sources + plane).load(CHUNK).to(self.type) for plane in planes]
+                        rows = [self._held((sources + plane).load(CHUNK)) for plane in planes]
                         for step, values in enumerate(transposed(rows)):
                             (pixel + step * pitch).store(values)
                     with v.when(~many):
-                        pixel.store(v.constant(0, self.type, CHUNK))
+                        pixel.store(self.zeros())
                         with v.when(offset >= 0):
                             lanes = [(sources + plane).load() for plane in planes]
-                            pixel.store(v.join(lanes).to(self.type))
+                            pixel.store(self._held(v.join(lanes)))
+
+    def _held(self, values: Value) -> Value:
+        return values.to(self.type) if self.convert is None else self.convert(values)
 
     def _count_contiguous(self) -> None:
         """For each pixel of a line, how many from it on are neighbours in `x`, up to a chunk."""

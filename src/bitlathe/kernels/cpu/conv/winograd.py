@@ -1,12 +1,12 @@
 """3x3 filters by Winograd's F(2x2, 3x3): 16 multiplications for four outputs, in place of 36.
 
-A *tile* of 4x4 inputs is transformed in float and rounded to words with one scale. The filter's
-codes are transformed exactly, as they are staged, so no second copy of them is ever kept. Each of
-the 16 *points* of the transform is then a matmul over the input channels.
+A *tile* of 4x4 inputs is transformed in float and rounded to words with one scale; a tile of codes
+is transformed exactly. So are the filter's codes, as they are staged, and no second copy of them is
+ever kept. Each of the 16 *points* of the transform is then a matmul over the input channels.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from typing import ClassVar
@@ -18,12 +18,13 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
-from bitlathe.jit.types import F32, I16, U8, U32, Type
+from bitlathe.jit.types import F32, I16, U8, U32
 from bitlathe.jit.values import Index, Pointer, Value, Variable
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
 from bitlathe.kernels.cpu.conv.frame import Box, Frame, dot, loops
+from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
-from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step, spread
+from bitlathe.kernels.cpu.conv.plan import COMMON, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import row_tiles, tile_for
@@ -68,41 +69,50 @@ def _transformed(
 @dataclass(frozen=True)
 class Winograd:
     weights: WeightFormat  # signed codes of up to 8 bits, with a scale for each row
-    type: Type
-    block: Block
+    images: Images
     epilogue: Epilogue = add_bias
 
     arguments: ClassVar = Arguments(*COMMON, "point_pitch", "tile", "encoded", "stage", "totals")
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic(self.weights, _ROUNDING, WORDS)
+        unfixed = replace(self.weights, static=False)  # a calibrated range is not the tiles'
+        return Arithmetic(unfixed, _ROUNDING, WORDS)
 
     def generate(self, v: Builder) -> None:
-        frame = Frame(v, self.arguments, (self.block, self.block))
-        window, inputs, outputs = Window(frame, self.type, F32), frame["inputs"], frame["outputs"]
+        frame = Frame(v, self.arguments, self.images.blocks)
+        images, inputs, outputs = self.images, frame["inputs"], frame["outputs"]
+        weights = PackedMatrix(
+            self.weights, frame.pointer("weight", U8), frame["groups"] * outputs, 9 * inputs
+        )
+        window, scale = images.float_window(frame, weights), None
+        if images.in_codes:
+            levels = images.range(frame, weights)
+            window = Window(frame, images.types[0], I16, levels.steps)
+            scale = levels.scale
         width = tile_for(v.target, self.arithmetic).columns
         with frame.share(frame["groups"], (outputs + (width - 1)) // width) as piece:
             first = piece.group * outputs + piece.stripe * width
-            work = _Piece(piece.box, self.arithmetic, first, width)
+            work = _Piece(piece.box, self.arithmetic, weights, first, width)
             with window.follow(piece):
                 window.fill(piece.group * inputs, inputs)
-                work.encode(window)
+                work.encode(window, scale)
             upcoming = v.variable(v.index(0))
             with v.loop(0, inputs, _DEPTH) as channel:
                 depth = v.minimum(inputs - channel, _DEPTH)
                 work.stage(channel, depth)
                 work.multiply(channel, depth, upcoming)
             count = v.minimum(outputs - piece.stripe * width, width)
-            with Stripe(piece.box, self.type, first, count, width).writing(self.epilogue) as put:
+            stripe = Stripe(piece.box, images.types[1], first, count, width)
+            with stripe.writing(self.epilogue) as put:
                 work.finish(put)
 
     def steps(self, target: Target, geometry: Geometry) -> list[Step]:
         inputs, width = geometry.inputs, tile_for(target, self.arithmetic).columns
         tile_bytes = row_stride(self.arithmetic, POINTS * inputs)
         tiles = min(max(_BOX_BYTES // tile_bytes, _FEWEST_TILES), _MOST_TILES)
-        blocks = self.block, self.block
-        plan = Plan(geometry, phases(geometry)[0], blocks, 4 * tiles, spread(inputs), unit=2)
+        (phase,), blocks = phases(geometry), self.images.blocks
+        plan = Plan(geometry, phase, blocks, 4 * tiles, spread(inputs), unit=2)
         point_pitch = spread(ceil_div(plan.rows, 4) * width)
         memory = {
             "tile": POINTS * inputs * F32.size,
@@ -124,27 +134,33 @@ class _Piece:
 
     box: Box
     arithmetic: Arithmetic
+    weights: PackedMatrix
     first: Value
     width: int
 
-    def encode(self, window: Window) -> None:
-        """Each tile becomes one row: `[point][channel]`."""
+    def encode(self, window: Window, scale: Value | None) -> None:
+        """Each tile becomes one row: `[point][channel]`. A window of words comes with a scale."""
         frame, v = self.box.frame, self.box.frame.v
-        pitches, inputs, lanes = frame.axes("pitch"), frame["inputs"], v.lanes()
+        pitches, inputs, lanes = frame.axes("pitch"), frame["inputs"], v.lanes(window.type)
         offsets = [y * pitches[2] + x * pitches[3] for y, x in product(range(4), repeat=2)]
-        points, tile = frame.memory("tile", F32), v.variable(v.index(0))
+        tile = v.variable(v.index(0))
         with loops(v, self.box.lengths, (1, 1, 2, 2)) as indices:
+            row = self._tile(tile.value)
+            points = frame.memory("tile", F32) if scale is None else row.codes(0)
             with v.loop(0, inputs, lanes) as channel:
                 corner = window.start + dot(indices, pitches) + channel
                 values = _transformed(_of_inputs, 4, lambda i: (corner + offsets[i]).load(lanes))
                 for point, value in enumerate(values):
                     (points + point * inputs + channel).store(value)
-            encode_row(v, lambda column: (points + column).load(BLOCK), self._tile(tile.value))
+            if scale is None:
+                encode_row(v, lambda column: (points + column).load(BLOCK), row)
+            else:
+                row.note(v.index(0)).store(scale)
             tile.value += 1
 
     def stage(self, channel: Value, depth: Value) -> None:
         frame, v = self.box.frame, self.box.frame.v
-        weights, lanes = self._weights, min(v.lanes(), PANEL)
+        weights, lanes = self.weights, min(v.lanes(), PANEL)
         with v.loop(0, depth, BLOCK) as done, v.loop(0, self.width, lanes) as output:
             panel = v.minimum((self.first + output) // PANEL, weights.panels - 1)
             decoded = Decoded(self.arithmetic, [weights.strip(panel, output % PANEL, lanes)])
@@ -160,8 +176,8 @@ class _Piece:
         vectors, tallest = self.width // lanes, tile_for(v.target, self.arithmetic).rows
         samples, planes, height, width = self.box.lengths
         tiles = samples * planes * ((height + 1) >> 1) * ((width + 1) >> 1)
-        stripe_bytes = self._weights.panel_bytes * (self.width // PANEL)
-        following = self._weights.start + (self.first // self.width + 1) * stripe_bytes
+        stripe_bytes = self.weights.panel_bytes * (self.width // PANEL)
+        following = self.weights.start + (self.first // self.width + 1) * stripe_bytes
 
         def operand(staged: Pointer, within: int, vector: int) -> Value:
             return (staged + (within // 2 * self.width + vector * lanes)).load(lanes).view(I16)
@@ -190,7 +206,7 @@ class _Piece:
 
     def finish(self, put: Put) -> None:
         v, (_, planes, height, width) = self.box.frame.v, self.box.lengths
-        strips = self._weights.strips(v, self.first // PANEL, self.width)
+        strips = self.weights.strips(v, self.first // PANEL, self.width)
         scales = v.join([strip.scaling(v.index(0)).scale for strip in strips])
         tile, lanes = v.variable(v.index(0)), v.lanes()
         with loops(v, self.box.lengths, (1, 1, 2, 2)) as (sample, plane, y, x):
@@ -205,12 +221,6 @@ class _Piece:
                 with v.when((y + down < height) & (x + right < width)):
                     put(corner + down * width + right, v.join(totals) * scales * tile_scale)
             tile.value += 1
-
-    @property
-    def _weights(self) -> PackedMatrix:
-        frame = self.box.frame
-        rows, columns = frame["groups"] * frame["outputs"], 9 * frame["inputs"]
-        return PackedMatrix(self.arithmetic.weights, frame.pointer("weight", U8), rows, columns)
 
     def _tile(self, tile: Value) -> EncodedRows:
         frame = self.box.frame

@@ -10,6 +10,7 @@ from bitlathe.jit import math
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import BOOL, F32, I64, TYPE_OF, U8, Type
 from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.kernels.cpu.code_range import CodeRange
 from bitlathe.kernels.cpu.elementwise.functions import evaluate as evaluate_formula
 from bitlathe.kernels.expressions import REDUCTIONS, Expression, Operand
 from bitlathe.kernels.formulas import FORMULAS
@@ -40,6 +41,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "minimum": _smaller,
     "sqrt": math.sqrt,
     "where": lambda condition, *branches: condition.builder.select(condition, *branches),
+    "to_code": lambda x, *ends: CodeRange.of(*ends).codes(x),
+    "from_code": lambda code, *ends: CodeRange.of(*ends).values(code),
 }
 
 

@@ -8,9 +8,9 @@ import torch
 from bitlathe.formats.names import dtype_name
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32, TYPE_OF
+from bitlathe.jit.types import F32, I8, TYPE_OF
 from bitlathe.jit.values import Value
-from bitlathe.kernels.cpu.fused.evaluate import larger
+from bitlathe.kernels.cpu.fused.evaluate import computed_type, larger
 
 AXIS = ("size", "count", "taps", "stride", "padding", "step")
 # The output is dense. `counts_padding` tells whether an average divides by padded taps too.
@@ -32,7 +32,10 @@ class Pooling:
         slots = {name: ARGUMENTS.integer(v, name) for name in ARGUMENTS.names}
         x, out = (v.pointer(slots[name], TYPE_OF[self.dtype]) for name in ("x", "out"))
         fold, neutral = (add, 0.0) if self.averages else (larger, float("-inf"))
-        channels, lanes = slots["channels"], 4 * v.lanes()
+        type, channels = computed_type(self.dtype), slots["channels"]
+        if type == I8:  # codes, which only a maximum takes
+            fold, neutral = v.maximum, -128
+        lanes = 4 * v.lanes() if type.is_float else 2 * v.lanes(type)
 
         def window(axis: str, position: Value) -> tuple[Value, Value, Value]:
             """Its first input, where it stops, and how many taps an average counts."""
@@ -47,10 +50,10 @@ class Pooling:
             top, bottom, height = window("_y", line % slots["count_y"])
             with v.loop(slots["count_x"]) as position, v.loop(0, channels, lanes) as channel:
                 left, right, width = window("_x", position)
-                total, count = v.variable(v.constant(neutral, F32, lanes)), channels - channel
+                total, count = v.variable(v.constant(neutral, type, lanes)), channels - channel
                 with v.loop(top, bottom) as row, v.loop(left, right) as column:
                     pixel = image + (row * slots["step_y"] + column * slots["step_x"] + channel)
-                    total.value = fold(total.value, pixel.load(lanes, count=count).to(F32))
+                    total.value = fold(total.value, pixel.load(lanes, count=count).to(type))
                 result = total.value / (height * width).to(F32) if self.averages else total.value
                 place = out + ((line * slots["count_x"] + position) * channels + channel)
                 place.store(result.to(out.type), count=count)

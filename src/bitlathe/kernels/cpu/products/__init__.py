@@ -2,13 +2,27 @@
 
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.products.arithmetic import Arithmetic
-from bitlathe.kernels.cpu.products.bytes import NarrowBytes, SignedBytes, UnsignedBytes
+from bitlathe.kernels.cpu.products.bytes import (
+    BoundedBytes,
+    NarrowBytes,
+    SignedBytes,
+    UnsignedBytes,
+)
 from bitlathe.kernels.cpu.products.product import Product
 from bitlathe.kernels.cpu.products.wide import Floats, Words
 
-__all__ = ["FLOATS", "NARROW_BYTES", "WORDS", "Arithmetic", "Product", "products_of"]
+__all__ = [
+    "BOUNDED_BYTES",
+    "FLOATS",
+    "NARROW_BYTES",
+    "WORDS",
+    "Arithmetic",
+    "Product",
+    "products_of",
+]
 
 WORDS, NARROW_BYTES, FLOATS = Words(), NarrowBytes(), Floats()
+BOUNDED_BYTES = BoundedBytes()  # only a kernel that takes out a zero point can use it
 _FASTEST_FIRST = (UnsignedBytes(), SignedBytes(), NARROW_BYTES, WORDS, FLOATS)
 
 

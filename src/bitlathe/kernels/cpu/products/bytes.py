@@ -47,6 +47,17 @@ class SignedBytes(UnsignedBytes):
         return _top(weights) & 128
 
 
+class BoundedBytes(SignedBytes):
+    """Unsigned activations, against weights that keep sums of four products within 16 bits."""
+
+    name, primitive = "bounded_bytes", "dot8_bounded"
+    activation = U8
+
+    def objection(self, weights: WeightFormat, route: Route) -> str | None:
+        unbounded = None if weights.bounded else "these weights could overflow 16-bit sums"
+        return super().objection(weights, route) or unbounded
+
+
 class NarrowBytes(UnsignedBytes):
     """Bytes summed in 16 bits: twice the rate of words, for codes too small to saturate."""
 

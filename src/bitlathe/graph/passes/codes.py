@@ -1,0 +1,123 @@
+"""Images between static convolutions as int8 codes.
+
+Such a convolution rounds its input to the levels of a calibrated range. Whatever makes the image
+can do that instead, and store a quarter of the bytes.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+import torch
+
+from bitlathe.graph.nodes import Convolve, Graph, Loop, Node, Pool, views_in
+from bitlathe.graph.views import Buffer, View
+from bitlathe.kernels.expressions import Expression, apply, from_code, load, to_code
+
+
+def keep_codes(graph: Graph) -> Graph:
+    """Residuals are added from the codes too, so they are rounded where eager ones are not."""
+    readers, writers = graph.readers(), defaultdict[Buffer, list[Node]](list)
+    for node in graph.nodes:
+        for buffer in node.writes:
+            writers[buffer].append(node)
+
+    def with_pooled(image: Buffer) -> list[Buffer]:
+        """With what it is the maximum of, since rounding keeps order. Empty if it stays float."""
+        if not writers[image] or not graph.is_private(image):
+            return []
+        pool = writers[image][0]
+        if isinstance(pool, Pool) and not pool.averages and readers[pool.x.buffer] == {pool}:
+            earlier = with_pooled(pool.x.buffer)
+            return earlier and [image, *earlier]
+        return [image] if all(map(_can_round, writers[image])) else []
+
+    takers = defaultdict[Buffer, list[Convolve]](list)
+    for node in graph.nodes:
+        if isinstance(node, Convolve) and node.x_range and node.x_range.buffer.is_given:
+            takers[node.x.buffer].append(node)
+    prologue, codings = list[Node](), dict[Buffer, _Coding]()
+    for image, layers in takers.items():
+        served = all(_is_static(x) and (x in layers or _adds(x, image)) for x in readers[image])
+        if served and (images := with_pooled(image)):
+            ends = _range_for(layers, prologue)
+            codings |= {x: _Coding(Buffer(torch.int8, x.elements), ends) for x in images}
+    return replace(graph, nodes=[*prologue, *(_recoded(node, codings) for node in graph.nodes)])
+
+
+@dataclass(frozen=True)
+class _Coding:
+    codes: Buffer
+    range: View
+
+    def view(self, floats: View) -> View:
+        return replace(floats, buffer=self.codes, dtype=torch.int8)
+
+    def ends(self, like: View) -> list[Expression]:
+        return [load(_end(self.range, n).expanded(like.shape)) for n in (0, 1)]
+
+
+def _can_round(node: Node) -> bool:
+    is_plain = isinstance(node, Loop) and not node.needs_rows
+    return _keeps_types(node) and (is_plain or isinstance(node, Convolve))
+
+
+def _is_static(node: Node) -> bool:
+    return isinstance(node, Convolve) and node.problem.weights.static and _keeps_types(node)
+
+
+def _adds(node: Node, image: Buffer) -> bool:
+    """Whether it is only the epilogue that reads the image."""
+    return isinstance(node, Convolve) and node.x.buffer is not image
+
+
+def _keeps_types(node: Node) -> bool:
+    """It reads no image's bits as another type's."""
+    return all(x.dtype == x.buffer.dtype or x.buffer.is_given for x in views_in(node))
+
+
+def _end(ends: View, index: int) -> View:
+    return ends.narrowed(0, index, 1).arranged([])
+
+
+def _range_for(takers: list[Convolve], prologue: list[Node]) -> View:
+    """One that covers them all. It is read from their weights in every call."""
+    ranges = [node.x_range for node in takers if node.x_range is not None]
+    has_zero_point = all(node.problem.route.has_zero_point for node in takers)
+    if len(ranges) == 1 and has_zero_point:
+        return ranges[0]
+    low, high = (
+        reduce(partial(apply, op), (load(_end(ends, n)) for ends in ranges))
+        for n, op in enumerate(("minimum", "maximum"))
+    )
+    if not has_zero_point:
+        high = apply("maximum", -low, high)
+        low = -high
+    both = View.new(torch.float32, (2,))
+    prologue += [Loop(_end(both, n), end).squeezed() for n, end in enumerate((low, high))]
+    return both
+
+
+def _recoded(node: Node, codings: dict[Buffer, _Coding]) -> Node:
+    def read(x: object) -> Expression:
+        if isinstance(x, View) and (coding := codings.get(x.buffer)):
+            return from_code(load(coding.view(x)), *coding.ends(x)).to(x.dtype)
+        return load(x)
+
+    def written(out: View, value: Expression) -> tuple[View, Expression]:
+        coding, value = codings.get(out.buffer), value.substitute(read)
+        if coding is None:
+            return out, value
+        return coding.view(out), to_code(value.to(torch.float32), *coding.ends(out))
+
+    if codings.keys().isdisjoint((*node.reads, *node.writes)):
+        return node
+    if isinstance(node, Loop):
+        return Loop(*written(node.out, node.value))
+    if isinstance(node, Pool):
+        return node.mapped(lambda view: codings[view.buffer].view(view))
+    assert isinstance(node, Convolve)
+    if coding := codings.get(node.x.buffer):
+        node = replace(node, x=coding.view(node.x), x_range=coding.range)
+    out, epilogue = written(node.out[0], node.epilogue)
+    return replace(node, out=(out,), epilogue=epilogue)

@@ -1,0 +1,122 @@
+"""Static convolutional networks, whose images a plan keeps as int8 codes."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import bitlathe as bl
+from support.plans import left_to_pytorch, thorough
+from tiny_models import error
+
+STATIC = bl.Scheme(static=True)
+
+
+def unit(inputs, outputs, taps, stride=1, groups=1):
+    norm = nn.BatchNorm2d(outputs)
+    for vector in (norm.weight, norm.running_var):
+        vector.data.uniform_(0.5, 2)
+    norm.bias.data.normal_(0, 0.1)
+    return nn.Sequential(nn.Conv2d(inputs, outputs, taps, stride, taps // 2, groups=groups), norm)
+
+
+class SmallResNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.wide, self.narrow = unit(3, 32, 5, 2), unit(32, 32, 3), unit(32, 32, 1)
+        self.down, self.shortcut = unit(32, 40, 3, 2), unit(32, 40, 1, 2)
+
+    def forward(self, image):
+        x = nn.functional.max_pool2d(self.stem(image).relu(), 3, 2, 1)
+        x = (self.narrow(self.wide(x).relu()) + x).relu()
+        return (self.down(x) + self.shortcut(x)).relu().mean((2, 3))
+
+
+def twins(model, image, scheme=STATIC, **options):
+    eager = bl.quantize(copy.deepcopy(model.eval()), scheme, calibration=[image], **options)
+    return bl.compile(copy.deepcopy(eager)), eager
+
+
+def edges(model, image):
+    """What each convolution reads and writes."""
+    problems = (c.problem for c in bl.explain(model, image) if c.op == "conv")
+    return [problem.split(" x ")[0].split(", ")[-1] for problem in problems]
+
+
+def test_a_residual_network_stays_in_int8():
+    floats, image = SmallResNet(), torch.randn(2, 3, 45, 38)
+    model, eager = twins(floats, image)
+    assert error(model(image), floats(image)) < 0.02
+    assert error(model(image * 3), eager(image * 3)) < 0.03  # the residual saturates too
+    inner, last = ["int8 into int8"] * 2, ["int8 into float32"] * 2
+    assert edges(model, image) == ["float32 into int8", *inner, *last]
+    text = str(bl.explain(model, image))
+    assert all(words in text for words in ("hybrid", "maximum of int8", "from_code add relu"))
+    assert left_to_pytorch(model, image) == []
+
+    wider = bl.quantize(floats, STATIC, calibration=[image * 8])
+    model.load_state_dict(wider.state_dict())
+    assert error(model(image * 8), wider(image * 8)) < 0.01
+
+
+def test_without_a_residual_the_codes_are_those_of_the_eager_model(isa):
+    layers = nn.Conv2d(5, 24, 3), nn.ReLU6(), nn.Conv2d(24, 17, 1), nn.Conv2d(17, 8, 2, padding=1)
+    image = torch.randn(1, 5, 12, 9)
+    model, eager = twins(nn.Sequential(*layers), image)
+    assert error(model(image * 2), eager(image * 2)) < 2e-3
+    assert edges(model, image) == ["float32 into int8", "int8 into int8", "int8 into float32"]
+
+
+@thorough
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        STATIC,
+        bl.Scheme("int4", static=True),
+        bl.Scheme(matmul="int8", static=True),
+        bl.Scheme("uint4", codebook=True, static=True),
+        bl.Scheme(hadamard=True, static=True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_kind_of_layer(scheme, dtype):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.depthwise = unit(4, 32, 3), unit(32, 32, 3, 2, 32)
+            self.left, self.right = unit(32, 16, 3), unit(32, 16, 1, groups=2)
+            self.up = nn.ConvTranspose2d(32, 8, 4, 2, 1)
+
+        def forward(self, image):
+            x = nn.functional.silu(self.depthwise(self.first(image)))
+            return self.up(torch.cat([self.left(x), self.right(x).sigmoid()], dim=1))
+
+    image = torch.randn(2, 4, 14, 11, dtype=dtype)
+    model, eager = twins(Mixed().to(dtype), image, scheme)
+    assert error(model(image), eager(image)) < (0.01 if dtype == torch.float32 else 0.03)
+    assert scheme.hadamard or edges(model, image)[-1].startswith("int8 into")
+
+
+@thorough
+def test_an_image_that_others_read_stays_in_float():
+    class Tapped(nn.Sequential):
+        def forward(self, image):
+            x = self[0](image)
+            return x, self[1](x)
+
+    image = torch.randn(1, 8, 9, 9)
+    model, eager = twins(Tapped(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)), image)
+    torch.testing.assert_close(model(image), eager(image), atol=0.01, rtol=0)
+    assert edges(model, image) == ["float32 into float32"] * 2
+
+
+@thorough
+def test_one_plan_serves_every_batch():
+    image = torch.randn(5, 3, 30, 30)
+    model, _ = twins(SmallResNet(), image)
+    alone = torch.cat([model(sample.clone()) for sample in image.split(1)])
+    for batch in (2, 5, 3):
+        assert error(model(image[:batch].clone()), alone[:batch]) < 1e-6
+    assert left_to_pytorch(model, image) == []
