@@ -68,13 +68,13 @@ class _CompiledCall:
         # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
         own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
         lower = partial(backend, grows_caches=generates)
-        traced = torch.compile(own, backend=lower, dynamic=generates or None)
-        self._traced = torch._dynamo.config.patch(
-            specialize_float=True,
-            automatic_dynamic_shapes=not generates,  # it would give each cache a length of its own
-            skip_nnmodule_hook_guards=False,
-            recompile_limit=_MOST_GRAPHS,
-        )(traced)
+        self._traced = torch.compile(own, backend=lower, dynamic=generates or None)
+        self._settings = {
+            "specialize_float": True,
+            "automatic_dynamic_shapes": not generates,  # each cache would get a length of its own
+            "skip_nnmodule_hook_guards": False,
+            "recompile_limit": _MOST_GRAPHS,
+        }
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
@@ -91,4 +91,9 @@ class _CompiledCall:
     def _through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._decoding is not None and self._decoding.is_prompt(kwargs):
             return self._module._call_impl(*args, **kwargs)  # a second graph would double the wait
-        return self._traced(self._module, *args, **kwargs)
+        try:
+            with torch._dynamo.config.patch(self._settings):
+                return self._traced(self._module, *args, **kwargs)
+        except torch._dynamo.exc.TorchRuntimeError:
+            pass  # an operator refused its arguments, and the model words that better
+        return self._module._call_impl(*args, **kwargs)

@@ -148,6 +148,7 @@ class DirectCall:
     def __init__(self, model: nn.Module, most_graphs: int, *, generates: bool) -> None:
         self._model, self._graphs_left, self._generates = model, most_graphs, generates
         self._by_model: dict[Hashable, dict[Hashable, _Family]] = {}
+        self._has_traced = self._has_given_up = False
         self._look()
 
     def _look(self) -> None:
@@ -157,6 +158,8 @@ class DirectCall:
             _tell(snapshot.objection)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], otherwise: Caller) -> Any:
+        if self._has_given_up:
+            return otherwise(args, kwargs)
         if not self._seen[0].is_current():
             self._look()
         model, families = self._seen
@@ -175,6 +178,8 @@ class DirectCall:
                 return output
             serving = family.serving(model, inputs)
             family.is_declined = serving is None
+            self._has_traced |= serving is not None
+            self._has_given_up = not self._has_traced  # it may change with every call
         if serving is None:
             return otherwise(args, kwargs)
         traced, arguments = serving

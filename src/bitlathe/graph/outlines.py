@@ -6,7 +6,7 @@ That is only known of the code of a few libraries, so anything else is refused a
 
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
@@ -51,12 +51,6 @@ class Outline:
         self._visited.clear()
         return self._form(value)
 
-    def contents(self) -> list[Collection[Any]]:
-        """Live views of all that the holders hold."""
-        views = [vars(x).values() for x in self.holders if hasattr(x, "__dict__")]
-        views += [x.values() for x in self.holders if isinstance(x, dict)]
-        return views + [x for x in self.holders if isinstance(x, list | set)]
-
     def _form(self, value: Any) -> Form:
         kind = type(value)
         if kind in self._integers:
@@ -73,13 +67,13 @@ class Outline:
             _require_library(kind)
         if isinstance(value, tuple):
             return _TUPLE, kind, self._forms(value)
+        fields = {} if kind in _CONTAINERS else _fields_of(value)
         number = self._number(value, self.holders)
         if number in self._visited:
             return _AGAIN, number
         self._visited.add(number)
         keys = tuple(value) if isinstance(value, dict) else None
         items = value.values() if keys else value if isinstance(value, list | set) else ()
-        fields = {} if kind in _CONTAINERS else _fields_of(value)
         named = tuple(fields), self._forms(fields.values())
         return _HOLDER, number, kind, keys, self._forms(items), *named
 

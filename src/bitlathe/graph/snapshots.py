@@ -1,11 +1,13 @@
-"""Noticing that a model has changed, in less time than it takes to look through it."""
+"""Noticing that a model has changed, in far less time than it takes to look through it."""
 
-from collections.abc import Collection, Hashable
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
+from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from bitlathe.graph.outlines import ForeignError, Outline
@@ -16,41 +18,68 @@ _metadata = attrgetter("dtype", "shape", "is_cpu")
 
 
 class Snapshot:
-    """A model's form and weights. Snapshots with equal `kind`s can share their plans."""
+    """A model's form and weights. Snapshots of one `kind` can share their plans."""
 
     def __init__(self, model: nn.Module) -> None:
         outline = Outline()
-        self.objection: str | None = None
+        self.objection: str | None = None  # to tracing it directly
         try:
             outline.form_of((_global_forward_hooks, _global_forward_pre_hooks))
             self.form = outline.form_of(model)
         except ForeignError as error:
             self.objection, self.form = str(error), ()
-        self.weights = outline.leaves
-        modules = [x for x in outline.holders if isinstance(x, nn.Module)]
         if any(module.training for module in model.modules()):
             self.objection = "it is in training mode"  # where Python draws random numbers
-        classes: dict[Any, None] = dict.fromkeys(map(type, modules))
+        self.weights = outline.leaves
         packed = [x for x in self.weights if isinstance(x, QuantizedWeight)]
         self._plain = [x for x in self.weights if not isinstance(x, QuantizedWeight)]
-        self._views: list[Collection[Any]] = outline.contents()
-        self._views += [vars(x).values() for x in (*packed, *classes)]
-        self._views.append(_END)
-        self._held, self._layouts = list(chain.from_iterable(self._views)), self._layouts_now()
-        self._modules, self._classes = modules, list(map(type, modules))
-        formats = tuple(x.__tensor_flatten__()[1] + (x._packed.is_cpu,) for x in packed)
-        is_packed = tuple(isinstance(x, QuantizedWeight) for x in self.weights)
-        code = tuple(kind.forward for kind in classes)
-        self.kind: Hashable = self.form, self._layouts, formats, is_packed, code
+        self._modules = [x for x in outline.holders if isinstance(x, nn.Module)]
+        self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
+        self._contents, self._outside = _Contents([*outline.holders, *packed]), self._outside_now()
+        formats = tuple(
+            (x.__tensor_flatten__()[1], x._packed.is_cpu) if isinstance(x, QuantizedWeight) else None
+            for x in self.weights
+        )
+        self.kind: Hashable = self.form, self._outside, formats
 
     def is_current(self) -> bool:
-        """Every attribute is still the same object. The values within weights may have changed."""
+        """Whether nothing has changed but, perhaps, the values within weights."""
+        return self._contents.are_unchanged() and self._outside_now() == self._outside
+
+    def _outside_now(self) -> tuple[Any, ...]:
+        """What can change with no attribute changing, as by assigning to a tensor's `data`."""
         return (
-            all(map(is_, chain.from_iterable(self._views), self._held))
-            and self._layouts_now() == self._layouts
-            and list(map(type, self._modules)) == self._classes
+            *map(_metadata, self._plain),
+            *map(Tensor.stride, self._plain),
+            *map(type, self._modules),
+            *(each.forward for each in self._classes),
         )
 
-    def _layouts_now(self) -> tuple[Any, ...]:
-        """Assigning to a tensor's `data` can change all of this."""
-        return *map(_metadata, self._plain), *map(Tensor.stride, self._plain)
+
+class _Contents:
+    """What some objects, dictionaries, lists and sets hold.
+
+    A model's arithmetic leaves all these out of cache, so the usual check touches few of them.
+    """
+
+    def __init__(self, holders: Sequence[Any]) -> None:
+        containers = [x for x in holders if isinstance(x, dict | list | set)]
+        containers += [vars(x) for x in holders if type(x) not in (dict, OrderedDict, list, set)]
+        self._empty = [x for x in containers if not x]
+        self._dicts = [x for x in containers if x and isinstance(x, dict)]
+        self._others = [x for x in containers if x and not isinstance(x, dict)]
+        self._versions = list(map(dict_version, self._dicts))
+        self._in_dicts, self._in_others = list(self._values()), list(chain(*self._others, _END))
+
+    def are_unchanged(self) -> bool:
+        if any(self._empty) or not all(map(is_, chain(*self._others, _END), self._in_others)):
+            return False
+        versions = list(map(dict_version, self._dicts))
+        # Libraries set an attribute and then put it back.
+        if versions != self._versions and not all(map(is_, self._values(), self._in_dicts)):
+            return False
+        self._versions = versions
+        return True
+
+    def _values(self) -> Iterator[Any]:
+        return chain(*(x.values() for x in self._dicts), _END)
