@@ -50,6 +50,11 @@ def test_only_modules_are_taken():
         bl.compile(lambda x: x)
 
 
+def test_a_bad_input_raises_the_models_own_error():
+    with pytest.raises(ValueError, match="^the input has shape"):
+        bl.compile(bl.quantize(torch.nn.Linear(64, 32)))(torch.randn(3, 5))
+
+
 def test_models_of_one_class_keep_their_own_weights():
     x, models = torch.randn(3, 64), [bl.quantize(mlp(seed)) for seed in (1, 2)]
     for model in models:

@@ -1,6 +1,8 @@
 """Compiled transformers models against eager ones."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import transformers
 from torch._dynamo.utils import counters
 
 import bitlathe as bl
-from bitlathe.graph import direct
+from bitlathe.graph import traced
 from support.plans import left_to_pytorch, thorough
 from tiny_models import TOKENS, causal_model, error
 
@@ -18,8 +20,8 @@ DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_score
 @pytest.fixture
 def traces(monkeypatch):
     """Counts the graphs traced so far: directly, and by TorchDynamo."""
-    made, trace = [], direct.trace
-    monkeypatch.setattr(direct, "trace", lambda *a, **k: made.append(trace(*a, **k)) or made[-1])
+    made, trace = [], traced.trace
+    monkeypatch.setattr(traced, "trace", lambda *a, **k: made.append(trace(*a, **k)) or made[-1])
     counters.clear()
     return lambda: (len(made), counters["stats"]["unique_graphs"])
 
@@ -98,6 +100,19 @@ def test_a_cache_grows_in_place_and_may_still_be_continued_twice():
     assert error(first, expected) < 1e-3
 
 
+def test_threads_that_start_together_trace_once_inside_a_wrapper(traces):
+    eager = twins(causal_model())[1]
+    wrapper = bl.compile(torch.nn.ModuleList([copy.deepcopy(eager)]))
+    prompts = [torch.arange(3, 6 + extra)[None] for extra in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        ours, theirs = (
+            list(pool.map(partial(model.generate, max_new_tokens=9, min_new_tokens=9), prompts))
+            for model in (wrapper[0], eager)
+        )
+    assert all(map(torch.equal, ours, theirs))
+    assert traces() == (2, 0)
+
+
 @thorough
 def test_hooks_see_every_step():
     model, _ = twins(causal_model())
@@ -127,11 +142,11 @@ def same_states(models, ids=TOKENS, tolerance=1e-3, **options):
     assert error(ours[0], theirs[0]) < tolerance
 
 
-def test_an_encoder_with_padding_opens_the_sizes_that_vary(traces):
+def test_one_graph_serves_a_padded_encoder_at_every_size(traces):
     models = twins(bert())
     for ids in (TOKENS, TOKENS[:, 1:], TOKENS[:, 3:], TOKENS):
         same_states(models, ids, attention_mask=ids > 4)
-    assert traces() == (2, 0)
+    assert traces() == (1, 0)
 
 
 def test_new_weights_are_used_without_a_new_graph(traces):

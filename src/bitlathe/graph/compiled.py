@@ -1,5 +1,7 @@
 """`compile`: the call of a module, routed through a tracer to native plans."""
 
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any, Protocol, TypeVar
@@ -16,6 +18,9 @@ class Library(Protocol):
     """A library whose models can be traced directly. `integrations` adds these."""
 
     def owns(self, module: nn.Module) -> bool: ...
+
+    def entry_points(self, model: nn.Module) -> Iterable[nn.Module]:
+        """Its models within any model that `generate()` calls by themselves."""
 
     def adopt(self, module: nn.Module) -> bool:
         """Whether this model of its own generates tokens."""
@@ -42,8 +47,11 @@ def compile(model: Model) -> Model:
             f"compile takes a torch.nn.Module, not {type(model).__name__}; "
             'for a function, use torch.compile(function, backend="bitlathe")'
         )
-    if not is_compiled(model):
-        model._compiled_call_impl = _CompiledCall(model)
+    modules: list[nn.Module] = [model]
+    modules += (part for each in LIBRARIES for part in each.entry_points(model))
+    for module in modules:
+        if not is_compiled(module):
+            module._compiled_call_impl = _CompiledCall(module)
     return model
 
 
@@ -64,7 +72,9 @@ class _CompiledCall:
         library = next((each for each in LIBRARIES if each.owns(module)), None)
         generates = library is not None and library.adopt(module)
         self._decoding = library if generates else None
-        self._direct = DirectCall(module, _MOST_GRAPHS, generates=generates) if library else None
+        self._run: Callable[..., Any] = self._through_dynamo
+        if library is not None:
+            self._run = DirectCall(module, self._run, _MOST_GRAPHS, generates=generates)
         # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
         own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
         lower = partial(backend, grows_caches=generates)
@@ -76,24 +86,21 @@ class _CompiledCall:
             "recompile_limit": _MOST_GRAPHS,
         }
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_traced = torch.compiler.is_dynamo_compiling()  # as a part of a larger model
+        if is_traced or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             return self._module._call_impl(*args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):
             return self._module._call_impl(*args, **kwargs)
-        if self._direct is None:
-            output = self._through_dynamo(args, kwargs)
-        else:
-            output = self._direct(args, kwargs, self._through_dynamo)
+        output = self._run(*args, **kwargs)
         note_call(self._module, args, kwargs, output)
         return output
 
-    def _through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._decoding is not None and self._decoding.is_prompt(kwargs):
-            return self._module._call_impl(*args, **kwargs)  # a second graph would double the wait
-        try:
-            with torch._dynamo.config.patch(self._settings):
+    def _through_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A graph for prompts would double the wait.
+        if self._decoding is None or not self._decoding.is_prompt(kwargs):
+            # If an operator refuses its arguments, the model itself words that better.
+            refusal = torch._dynamo.exc.TorchRuntimeError
+            with suppress(refusal), torch._dynamo.config.patch(self._settings):
                 return self._traced(self._module, *args, **kwargs)
-        except torch._dynamo.exc.TorchRuntimeError:
-            pass  # an operator refused its arguments, and the model words that better
         return self._module._call_impl(*args, **kwargs)

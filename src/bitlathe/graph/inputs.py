@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ class Inputs:
             self.orders.append(order or tuple(range(leaf.dim())))
             self.sizes += leaf.shape
         self.has_copies = not {*map(id, self.tensors)} <= {*map(id, self.leaves)}
-        self.kind = form, *self.orders, *(tensor.dtype for tensor in self.tensors)
+        dtypes = (tensor.dtype for tensor in self.tensors)
+        self.kind = form, *self.orders, *dtypes, torch.get_default_dtype()
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Inputs | None":
@@ -47,14 +49,24 @@ class Inputs:
             axes = [POSITIONS] if isinstance(leaf, int) else range(leaf.dim())
             yield from ((leaf, axis) for axis in axes)
 
-    def lengths(self) -> set[int]:
-        """The places in `sizes` of batches and numbers of tokens, which generating will vary."""
+    def resized(self, sizes: Iterator[Any]) -> list[Any]:
+        """New leaves like these, but of other sizes."""
+        orders = iter(self.orders)
+        return [
+            next(sizes)
+            if isinstance(x, int)
+            else torch.empty_permuted([*islice(sizes, x.dim())], next(orders), dtype=x.dtype)
+            for x in self.leaves
+        ]
+
+    def lengths(self, *, generates: bool) -> set[int]:
+        """The places in `sizes` of batches and numbers of tokens, which are sure to vary."""
         cached = {x.size(POSITIONS) for x in self.tensors if x.dim() == 4}
 
         def is_length(leaf: Any, axis: int) -> bool:
             if isinstance(leaf, int):
-                return leaf in cached
-            return not leaf.is_floating_point() or axis in (0, leaf.dim() - 2)
+                return generates and leaf in cached
+            return not leaf.is_floating_point() or (generates and axis in (0, leaf.dim() - 2))
 
         return {place for place, pair in enumerate(self.axes()) if is_length(*pair)}
 

@@ -7,7 +7,7 @@ from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import dict_version
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from bitlathe.graph.outlines import ForeignError, Outline
@@ -28,8 +28,6 @@ class Snapshot:
             self.form = outline.form_of(model)
         except ForeignError as error:
             self.objection, self.form = str(error), ()
-        if any(module.training for module in model.modules()):
-            self.objection = "it is in training mode"  # where Python draws random numbers
         self.weights = outline.leaves
         packed = [x for x in self.weights if isinstance(x, QuantizedWeight)]
         self._plain = [x for x in self.weights if not isinstance(x, QuantizedWeight)]
@@ -37,7 +35,9 @@ class Snapshot:
         self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
         self._contents, self._outside = _Contents([*outline.holders, *packed]), self._outside_now()
         formats = tuple(
-            (x.__tensor_flatten__()[1], x._packed.is_cpu) if isinstance(x, QuantizedWeight) else None
+            (x.__tensor_flatten__()[1], x._packed.is_cpu)
+            if isinstance(x, QuantizedWeight)
+            else None
             for x in self.weights
         )
         self.kind: Hashable = self.form, self._outside, formats

@@ -1,6 +1,7 @@
 """Keeps the decode steps of transformers' models alike, so that one graph serves them all."""
 
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +17,13 @@ class TransformersDecoding:
     def owns(self, module: nn.Module) -> bool:
         base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
         return isinstance(module, base)
+
+    def entry_points(self, model: nn.Module) -> Iterator[nn.Module]:
+        owned: Iterator[Any] = filter(self.owns, model.modules())
+        for module in (each for each in owned if each.can_generate()):
+            yield module
+            if module.config.is_encoder_decoder:
+                yield module.get_encoder()
 
     def adopt(self, module: Any) -> bool:
         if generates := bool(module.can_generate()):
@@ -61,6 +69,7 @@ def _is_filled(keys: object) -> bool:
 
 def _growable(cache: Tensor) -> Tensor:
     cache = extended(cache, cache.size(POSITIONS))
-    # Otherwise a prompt as long as a head is deep would be taken to always be so.
-    torch._dynamo.mark_static(cache, [1, 3])
+    # Otherwise Dynamo would take a prompt as long as a head is deep to always be so.
+    for axis in (1, 3):  # a list of them fails while another thread is tracing
+        torch._dynamo.mark_static(cache, axis)
     return cache

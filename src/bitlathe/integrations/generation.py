@@ -3,6 +3,9 @@
 transformers' own loop takes 2 ms a token once the weights have swept the caches, which is half of a
 small model's arithmetic. So it reads the prompt and takes the first step, and this loop goes on
 with the same processors, criteria and streamer. Other models are passed straight through.
+
+The public `custom_generate` cannot serve: it is not given the streamer, it replaces beam search
+too, and `pipeline()` and every other caller would have to pass it.
 """
 
 from collections.abc import Callable
@@ -52,7 +55,7 @@ def _sample(
 def _is_plain(model: Any, config: Any) -> bool:
     """Nothing but logits is wanted, and the model has no ways of its own between steps."""
     hooks = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-    inherited = all(getattr(type(model), name) is getattr(_Mixin, name) for name in hooks)
+    inherited = all(getattr(model, name) == getattr(_Mixin, name).__get__(model) for name in hooks)
     wanted = config.output_attentions or config.output_hidden_states
     return inherited and not (wanted or model.config.is_encoder_decoder)
 

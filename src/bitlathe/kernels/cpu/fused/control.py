@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bitlathe.formats.panels import LINE
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.types import I64, U8
 
 
@@ -21,11 +21,10 @@ class Series:
     def generate(self, v: Builder) -> None:
         with v.when(v.thread.equals(0)), v.loop(self.arguments.integer(v, "steps")) as index:
             entry = v.arguments + len(self.arguments.names) + 2 * index
-            function, block = v.pointer(entry.load(), U8), v.arguments + (entry + 1).load()
-            v.write(f"call void {function.name}({block}, i64 0, i64 1, ptr null)")
+            v.run_alone(entry.load(), v.arguments + (entry + 1).load())
         upcoming = self.arguments.pointer(v, "upcoming", U8)
         size = self.arguments.integer(v, "upcoming_bytes")
-        with v.when(v.thread.equals(1)), v.loop(0, size, LINE) as offset:
+        with v.when(v.thread.equals(1)), v.loop(0, size, CACHE_LINE) as offset:
             (upcoming + offset).prefetch(level=2)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from bitlathe.jit import math
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.types import BOOL, F32, I64, TYPE_OF, U8, Type
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.code_range import CodeRange
@@ -130,6 +131,10 @@ class Row:
         staging.store(values)
         with v.loop(values.lanes if count is None else v.minimum(count, values.lanes)) as lane:
             (self._start + (lane + column) * self.step).store((staging + lane).load())
+
+    def prefetch(self, column: Value, lanes: int) -> None:
+        for offset in range(0, lanes, CACHE_LINE // self.operand.dtype.itemsize):
+            (self._start + (column + offset)).prefetch(level=2)
 
     @property
     def _start(self) -> Pointer:

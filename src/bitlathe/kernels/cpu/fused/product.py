@@ -29,6 +29,7 @@ ARGUMENTS = Arguments("encoded", "rows", "columns", "stripes", "scratch")
 LAYER = ("first_stripe", "stop_stripe", "weight", "bias", "outputs", "out", "out_stride")
 
 _SHORTEST_STREAM = 32 << 10  # bytes of weights that a thread claims at once
+_ROWS_AHEAD = 8  # of the epilogue, whose lines are fetched while two more tiles are multiplied
 
 
 def operands_of(epilogue: Expression) -> list[Operand]:
@@ -90,10 +91,14 @@ class FusedProduct:
         with v.repeat(lambda: slot("stop_stripe").load() <= stripe):
             index.value += 1
         layer = {name: slot(name).load() for name in LAYER}
-        places = [
-            ((table + 2 * n).load(), (table + (2 * n + 1)).load()) for n in range(len(operands))
-        ]
         arithmetic, one = self.arithmetic, v.index(1)
+        # The first row and the row stride of the output, and then of each operand.
+        matrices = [
+            (Row(Operand(0, self.epilogue.dtype, 1), layer["out"], one), layer["out_stride"])
+        ]
+        for n, operand in enumerate(operands):
+            address, stride = ((table + (2 * n + offset)).load() for offset in (0, 1))
+            matrices.append((Row(operand, address, one), stride))
         width, outputs = tile_for(v.target, arithmetic).columns, layer["outputs"]
 
         def epilogue(first: Value) -> Callable[[Value, Value], None]:
@@ -103,13 +108,12 @@ class FusedProduct:
                 bias.value = start.load(width, count=count).to(F32)
 
             def write(row: Value, totals: Value) -> None:
-                rows = [
-                    Row(operand, address, one).advanced(row * stride)
-                    for operand, (address, stride) in zip(operands, places, strict=True)
-                ]
+                out, *rows = (top.advanced(row * stride) for top, stride in matrices)
                 values = finish(self.epilogue, totals + bias.value, rows, first, count)
-                out = Row(Operand(0, self.epilogue.dtype, 1), layer["out"], one)
-                out.advanced(row * layer["out_stride"]).write(first, values, count)
+                out.write(first, values, count)
+                if not self.few_rows:  # no processor foresees steps of a whole row
+                    for top, stride in matrices:
+                        top.advanced((row + _ROWS_AHEAD) * stride).prefetch(first, width)
 
             return write
 

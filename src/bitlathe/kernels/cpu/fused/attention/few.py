@@ -9,8 +9,7 @@ from math import gcd
 from operator import add
 
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.scratch import ALIGNMENT
-from bitlathe.jit.sizes import ceil_div
+from bitlathe.jit.sizes import CACHE_LINE, ceil_div, round_up
 from bitlathe.jit.types import F32, I32
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.fused.attention.heads import (
@@ -31,8 +30,7 @@ _SUMS = 12  # registers for weighted values
 
 def partial_floats(value_depth: int) -> int:
     """Whole cache lines."""
-    line = ALIGNMENT // F32.size
-    return ceil_div(value_depth + 2, line) * line
+    return round_up(value_depth + 2, CACHE_LINE // F32.size)
 
 
 def attend(heads: Heads) -> None:
@@ -158,7 +156,7 @@ def _exponentiate(v: Builder, scores: Pointer, length: Value) -> Value:
 
 
 def _prefetch(start: Pointer, elements: int) -> None:
-    for column in range(0, elements, ALIGNMENT // start.type.size):
+    for column in range(0, elements, CACHE_LINE // start.type.size):
         (start + column).prefetch(level=2)
 
 

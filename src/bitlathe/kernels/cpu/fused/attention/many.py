@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.shuffles import transposed
-from bitlathe.jit.sizes import ceil_div
+from bitlathe.jit.sizes import ceil_div, round_up
 from bitlathe.jit.types import F32, I32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.fused.attention.heads import (
@@ -42,7 +42,7 @@ class Scratch:
     @property
     def pitch(self) -> int:
         """Floats for a row of a head."""
-        return ceil_div(max(self.depth, self.value_depth), self.lanes) * self.lanes
+        return round_up(max(self.depth, self.value_depth), self.lanes)
 
     @property
     def state_floats(self) -> int:

@@ -1,0 +1,110 @@
+"""One graph of a library's model, from running a copy of the model on fake tensors."""
+
+import pickle
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._dynamo.source import ConstantSource
+from torch._prims_common import make_contiguous_strides_for
+from torch._subclasses import FakeTensorMode, fake_tensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from bitlathe.graph.inputs import Inputs
+from bitlathe.graph.outlines import Form, Outline, built
+from bitlathe.graph.plan import planner
+from bitlathe.graph.recorder import Recorder, UntraceableError, trace
+from bitlathe.graph.sizes import evaluator
+from bitlathe.graph.snapshots import Snapshot
+
+
+class Traced:
+    """Its arguments are the weights, the input tensors, and the sizes left open."""
+
+    def __init__(self, model: Snapshot, inputs: Inputs, varying: set[int], grows: bool) -> None:
+        # Open sizes that are equal, and on the same axis, are taken to stay so.
+        firsts: dict[Hashable, int] = {}
+        self._fixed: list[int | None] = list(inputs.sizes)
+        self._leaders = list(range(len(inputs.sizes)))
+        for place, ((_, axis), size) in enumerate(zip(inputs.axes(), inputs.sizes, strict=True)):
+            if place in varying and size > 1:
+                self._fixed[place] = None
+                self._leaders[place] = firsts.setdefault((axis, size), place)
+        self._open = list(firsts.values())
+
+        environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        symbols = {place: _symbol(environment, place, inputs.sizes[place]) for place in self._open}
+        sizes = (symbols.get(leader, inputs.sizes[leader]) for leader in self._leaders)
+        with torch.inference_mode(False), FakeTensorMode(shape_env=environment):
+            leaves = inputs.resized(sizes)
+
+        def program(recorder: Recorder, arguments: list[Any]) -> list[Any]:
+            tensors = iter(arguments[len(model.weights) :])
+            given = [next(tensors) if isinstance(x, Tensor) else x for x in leaves]
+            call = built(inputs.form, given)
+            self._after, results = _run(recorder, built(model.form, arguments), call)
+            self.writes = any(x.is_given and x.is_mutated for x in recorder.buffers.values())
+            return results
+
+        examples = [*model.weights, *(x for x in leaves if isinstance(x, Tensor))]
+        with _compiling():
+            graph = trace(program, [*examples, *symbols.values()], grows_caches=grows)
+        self.plan, self._assumed = planner(graph), evaluator(graph.conditions, graph.symbols)
+
+    def arguments(self, weights: Sequence[Tensor], inputs: Inputs) -> list[Any] | None:
+        """None if it was not traced for these sizes."""
+        sizes, expected = inputs.sizes, zip(self._fixed, self._leaders, strict=True)
+        if sizes != [sizes[leader] if size is None else size for size, leader in expected]:
+            return None
+        arguments = [*weights, *inputs.tensors, *(sizes[place] for place in self._open)]
+        return arguments if all(self._assumed(arguments, 1)) else None
+
+    def output(self, inputs: Inputs, results: Sequence[Any]) -> Any:
+        """It also brings the objects among the arguments up to date, such as a cache."""
+        return built(self._after, [*inputs.leaves, *results], inputs.holders)[1]
+
+
+def _symbol(environment: ShapeEnv, place: int, size: int) -> Any:
+    symbol = environment.create_symbol(size, ConstantSource(f"size{place}"), DimDynamic.DYNAMIC)
+    return environment.create_symintnode(symbol, hint=size)
+
+
+def _run(recorder: Recorder, model: nn.Module, call: Any) -> tuple[Form, list[Any]]:
+    """The form of the arguments afterwards, paired with the output, and its new leaves."""
+    state, outline = Outline(), Outline(with_integers=True)
+    before, draws, _ = state.form_of(model), _random_states(), outline.form_of(call)
+    given, (args, kwargs) = len(outline.leaves), call
+    after = outline.form_of((call, model(*args, **kwargs)))
+    if state.form_of(model) != before:
+        raise UntraceableError("a call changes the model")
+    if _random_states() != draws:
+        raise UntraceableError("Python draws random numbers for it")
+    results = outline.leaves[given:]
+    if recorder.has_rearranged_images:
+        results = [
+            recorder.restrided(x, make_contiguous_strides_for(x.shape))
+            if isinstance(x, Tensor)
+            else x
+            for x in results
+        ]
+    return after, results
+
+
+def _random_states() -> Any:
+    return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """As under Dynamo, `torch.compiler.is_compiling()` keeps libraries from looking at data."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    fake_tensor.log.addFilter(quiet := lambda _: False)  # it logs each error that it raises
+    try:
+        yield
+    finally:
+        fake_tensor.log.removeFilter(quiet)
+        torch.compiler._is_compiling_flag = before
