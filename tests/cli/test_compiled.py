@@ -10,20 +10,21 @@ from support.plans import thorough
 def test_generate_can_compile(cli, quantized_llama):
     arguments = "generate", quantized_llama, "Hi", "-n", 6
     result = cli(*arguments, "--compile")
-    assert "Tracing the decode step" in result.stderr
+    assert "Tracing the model" in result.stderr
     assert result.stdout == cli(*arguments).stdout
 
 
 @thorough
 @pytest.mark.parametrize(
     ("model", "works"),
-    [("llama", ["compiling", "decode", "prefill", "one call"]), ("bert", ["1 x"])],
+    [("llama", ["compiling", "decode", "prefill"]), ("bert", ["1 x"])],
 )
 def test_the_compiled_suite(cli, request, monkeypatch, model, works):
     for peer in ("onnxruntime", "llama_cpp"):
         monkeypatch.setitem(sys.modules, peer, None)
     monkeypatch.setattr(compiled, "SCHEMES", ["int8"])
     monkeypatch.setattr(compiled, "DECODED_TOKENS", 4)
+    monkeypatch.setattr(compiled, "PROMPT_TOKENS", [9])
     folder = request.getfixturevalue(model)
     printed = cli("bench", "compiled", "--model", folder, "--patience", 0, "--json")
     assert "Tracing" in printed.stderr

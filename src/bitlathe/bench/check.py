@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import bitlathe as bl
 
@@ -101,6 +102,23 @@ def _lstm() -> Tensor:
     return output
 
 
+def _block(x: Tensor, weight: Tensor) -> Tensor:
+    """Grouped attention for one query and for many, after a norm and a layer with an epilogue."""
+    hidden = functional.gelu(functional.linear(functional.layer_norm(x, [60]), weight))
+    query = hidden.view(1, -1, 4, 20).transpose(1, 2)
+    key, value = query[:, :2], query[:, 2:]
+    attend = partial(functional.scaled_dot_product_attention, enable_gqa=True)
+    return torch.cat(
+        [attend(query, key, value, is_causal=True), attend(query[:, :, :1], key, value)], 2
+    )
+
+
+def _plan() -> Tensor:
+    """With generated code off, PyTorch runs the same graph."""
+    layer = bl.nn.Linear(60, 80, scheme=bl.Scheme("int8", matmul="int16"))
+    return torch.compile(_block, backend="bitlathe")(torch.randn(70, 60), layer.weight)
+
+
 CASES = [
     Case("linear, exact int8 sums", _exact_sums, 0),
     Case("linear, int8 x int16", partial(_linear, "int8", "int16", torch.float32), 1e-5),
@@ -114,4 +132,5 @@ CASES = [
     Case("elementwise, log_sum_exp", partial(_elementwise, "log_sum_exp"), 1 / 128),
     Case("blas, int8 gemm", _int8_gemm, 0),
     Case("blas, f16 dot", _half_dots, 2**-10),
+    Case("compiled plan, norm to attention", _plan, 1e-3),
 ]

@@ -76,7 +76,12 @@ class _Clock:
 
 
 def decode_rate(model: Any, ids: Tensor, tokens: int) -> float:
-    clock = _Clock()
+    return generation_rates(model, ids, tokens)[1]
+
+
+def generation_rates(model: Any, ids: Tensor, tokens: int) -> tuple[float, float]:
+    """Tokens per second of one `generate()`: up to its first new token, and from there on."""
+    clock, started = _Clock(), perf_counter()
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -87,4 +92,4 @@ def decode_rate(model: Any, ids: Tensor, tokens: int) -> float:
         streamer=clock,
     )
     _, first, *later = clock.arrivals
-    return len(later) / (later[-1] - first)
+    return ids.numel() / (first - started), len(later) / (later[-1] - first)

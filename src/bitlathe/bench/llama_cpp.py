@@ -18,7 +18,7 @@ from torch import Tensor
 from bitlathe.bench.peers import Unavailable
 from bitlathe.integrations.extras import MissingExtra, require
 
-_CONTEXT = 1024  # tokens
+_CONTEXT = 1280  # tokens
 
 
 class LlamaCpp:

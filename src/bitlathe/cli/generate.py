@@ -51,7 +51,7 @@ def run(
         raise ValueError(f"the prompt has {length} tokens, which fills the context of {context}")
 
     if compiled:
-        with output.step("Tracing the decode step"):
+        with output.step("Tracing the model"):
             _trace(bl.compile(subject.model), ids)
     if seed is not None:
         torch.manual_seed(seed)

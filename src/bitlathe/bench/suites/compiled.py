@@ -1,12 +1,13 @@
 """`bl.compile` beside llama.cpp and ONNX Runtime: a language model, two encoders and a ResNet."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from statistics import median
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import bitlathe as bl
@@ -33,7 +34,7 @@ MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": (32, 64),
     "microsoft/resnet-50": None,
 }
-PROMPT_TOKENS, DECODED_TOKENS, SCORED_TOKENS = 16, 64, 512
+PROMPT_TOKENS, DECODED_TOKENS, SCORED_TOKENS = (128, 1024), 32, 512
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -51,7 +52,9 @@ def run(options: Options) -> Iterator[Result]:
 
 def _language(name: str, subject: pretrained.Pretrained, options: Options) -> Iterator[Result]:
     ours = {f"bitlathe {scheme}": bl.quantize(subject.twin().model, scheme) for scheme in SCHEMES}
-    (text, *_), prompt = language.windows(subject, None, SCORED_TOKENS), language.prompt(subject)
+    text, *_ = language.windows(subject, None, SCORED_TOKENS)
+    lengths = {subject.at_most_context(n + DECODED_TOKENS) - DECODED_TOKENS for n in PROMPT_TOKENS}
+    prompts = [text.repeat(n // len(text) + 1)[None, :n] for n in sorted(lengths)]
     with ExitStack() as stack:
         theirs, skipped = {}, {}
         try:
@@ -64,16 +67,15 @@ def _language(name: str, subject: pretrained.Pretrained, options: Options) -> It
         for label, model in ours.items():
             with options.step(f"Tracing {name} as {label}"):
                 started = perf_counter()
-                language.decode_rate(bl.compile(model), prompt[:, :PROMPT_TOKENS], 3)
+                language.decode_rate(bl.compile(model), prompts[0][:, :2], 3)
                 waits.append(Entry(label, perf_counter() - started, None))
         yield Result(f"{name}, compiling", SECONDS.name, tuple(waits))
         models = {"torch f32": subject.model, **ours}
-        for work, rates in speeds(models, theirs, prompt, 10 * options.patience).items():
-            yield against_first(f"{name}, {work}", TOKENS_PER_SECOND, rates, figures, skipped)
-        with options.step(f"Tracing {name} for whole prompts"):
-            rates = forward_rates(models, theirs, prompt, 5 * options.patience)
-        work = f"{name}, prefill as one call of the model"
-        yield against_first(work, TOKENS_PER_SECOND, rates, figures, skipped)
+        for ids in prompts:
+            reading, decoding = speeds(models, theirs, ids, 10 * options.patience)
+            for work, rates in (("decode after", decoding), ("prefill of", reading)):
+                title = f"{name}, {work} {ids.shape[1]} tokens"
+                yield against_first(title, TOKENS_PER_SECOND, rates, figures, skipped)
 
 
 def divergences(
@@ -93,41 +95,28 @@ def divergences(
 
 def speeds(
     models: Mapping[str, Any], theirs: Mapping[str, llama_cpp.LlamaCpp], ids: Tensor, seconds: float
-) -> dict[str, dict[str, float]]:
-    """Tokens per second. Both sides choose each token, and read a prompt for its last logits."""
-    start = ids[:, : min(PROMPT_TOKENS, ids.shape[1] // 2)]
-    tokens = min(DECODED_TOKENS, ids.shape[1] - start.shape[1])
-    decoding = {name: partial(language.decode_rate, x, start, tokens) for name, x in models.items()}
-    decoding |= {name: partial(_peer_rate, peer, start, tokens) for name, peer in theirs.items()}
-    first = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1, "do_sample": False}
-    reading = {name: partial(model.generate, ids, **first) for name, model in models.items()}
-    reading |= {name: partial(_read, peer, ids) for name, peer in theirs.items()}
-    rates, times = interleave(decoding, seconds), median_seconds(reading, seconds / 2)
-    return {
-        "decode inside generate()": rates,
-        "prefill inside generate()": {name: ids.numel() / t for name, t in times.items()},
-    }
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Tokens per second while reading `ids`, and then while decoding. Both sides choose tokens."""
+    runs = {name: partial(language.generation_rates, model) for name, model in models.items()}
+    runs |= {name: partial(_peer_rates, peer) for name, peer in theirs.items()}
+    readings = defaultdict(list)
+
+    def decode(name: str) -> float:
+        reading, decoding = runs[name](ids, DECODED_TOKENS)
+        readings[name].append(reading)
+        return decoding
+
+    decoding = interleave({name: partial(decode, name) for name in runs}, seconds)
+    return {name: median(readings[name]) for name in runs}, decoding
 
 
-def forward_rates(
-    models: Mapping[str, Any], theirs: Mapping[str, llama_cpp.LlamaCpp], ids: Tensor, seconds: float
-) -> dict[str, float]:
-    """Unlike `generate()`, a direct call has its prompt traced too."""
-    reading = {name: partial(model, ids, logits_to_keep=1) for name, model in models.items()}
-    reading |= {name: partial(_read, peer, ids) for name, peer in theirs.items()}
-    return {name: ids.numel() / time for name, time in median_seconds(reading, seconds).items()}
-
-
-def _read(peer: llama_cpp.LlamaCpp, ids: Tensor) -> Tensor:
+def _peer_rates(peer: llama_cpp.LlamaCpp, ids: Tensor, tokens: int) -> tuple[float, float]:
     peer.reset()
-    return peer.feed(ids[0].tolist())
-
-
-def _peer_rate(peer: llama_cpp.LlamaCpp, ids: Tensor, tokens: int) -> float:
-    logits, started = _read(peer, ids), perf_counter()
+    started = perf_counter()
+    logits, read = peer.feed(ids[0].tolist()), perf_counter()
     for _ in range(tokens - 1):
         logits = peer.feed([int(logits.numpy().argmax())])
-    return (tokens - 1) / (perf_counter() - started)
+    return ids.numel() / (read - started), (tokens - 1) / (perf_counter() - read)
 
 
 class _OfOneTensor(nn.Module):
