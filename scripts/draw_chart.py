@@ -41,7 +41,7 @@ def main(path):
     measured = json.load(sys.stdin)
     results = [result for result in measured["results"] if result["entries"][0]["figures"]]
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "bitlathe"})
-    figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(11, 6), layout="constrained")
+    figure, grid = plt.subplots(-(-len(results) // 4), 4, figsize=(13, 6), layout="constrained")
     for axes, result in zip(grid.flat, results, strict=False):
         draw(axes, result)
     for axes in grid.flat[len(results) :]:

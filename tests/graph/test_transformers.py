@@ -184,6 +184,23 @@ def test_other_changes_are_traced_anew(traces, monkeypatch):
     assert traces()[0] == len(changes)
 
 
+def test_images_come_back_contiguous(traces):
+    config = transformers.ResNetConfig(embedding_size=32, hidden_sizes=[128], depths=[1])
+    models = twins(transformers.ResNetModel(config).eval())
+    image = torch.randn(2, 3, 20, 24)
+    ours, theirs = (model(image).last_hidden_state for model in models)
+    assert error(ours, theirs) < 1e-3 and ours.is_contiguous()
+    assert traces() == (1, 0)
+
+
+@thorough
+def test_a_call_that_changes_the_model_goes_through_dynamo(traces):
+    models = twins(bert())  # transformers adds hooks to collect these states
+    ours, theirs = (model(TOKENS, output_hidden_states=True).hidden_states for model in models)
+    assert error(torch.stack(ours), torch.stack(theirs)) < 1e-3
+    assert traces()[0] == 0 < traces()[1]
+
+
 def test_a_bad_input_raises_what_it_would_eagerly(traces):
     models = twins(bert())
     with pytest.raises(ValueError, match="input_ids or inputs_embeds"):

@@ -22,6 +22,7 @@ from bitlathe.jit.settings import verbose
 
 Caller = Callable[..., Any]
 
+_MOST_STATES = 8  # of one model; Dynamo minds only the attributes that a call reads
 # The model branches on its data or changes itself, which Dynamo can serve.
 _BEYOND_TRACING = (
     DataDependentOutputException,
@@ -83,7 +84,7 @@ class DirectCall:
                 return output
             serving = family.serving(model, inputs)
             family.is_declined = serving is None
-            self._has_given_up = not self._graphs  # it may well change with every call
+            self._has_given_up |= not self._graphs  # it may well change with every call
         if serving is None:
             return self._fallback(*args, **kwargs)
         traced, arguments = serving
@@ -95,6 +96,7 @@ class DirectCall:
         if self._seen is None or not self._seen[0].is_current():
             model = Snapshot(self._model)
             self._seen = model, self._by_model.setdefault(model.kind, {})
+            self._has_given_up |= len(self._by_model) > _MOST_STATES
             if model.objection:
                 _tell(model.objection)
         return self._seen

@@ -74,7 +74,7 @@ class Inputs:
 def _is_plain(x: Any) -> bool:
     if type(x) is not Tensor:
         return type(x) is int
-    return x.is_cpu and x.layout == torch.strided and not (x.is_nested or x.is_neg() or x.is_conj())
+    return x.is_cpu and not (x.is_neg() or x.is_conj())
 
 
 @lru_cache(maxsize=256)

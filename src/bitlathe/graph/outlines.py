@@ -59,6 +59,8 @@ class Outline:
         if kind in _CONSTANTS or isinstance(value, Enum):
             return _VALUE, value, kind  # 1, 1.0 and True are equal
         if isinstance(value, Tensor):
+            if value.layout != torch.strided or value.is_nested:
+                raise ForeignError("it has a tensor that is not plainly strided")
             return _LEAF, self._number(value, self.leaves)
         if isinstance(value, _CODE):
             _require_library(value)
