@@ -5,7 +5,7 @@ scale, and the sum of the codes, which offsets and zero codes are multiplied by.
 weights with a rotation or a low-rank term there follow the row's projection and its rotated floats.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import add
 from typing import TypeVar
@@ -75,23 +75,36 @@ def encode_row(
         with v.loop(0, columns, BLOCK) as column:
             row.codes(column).store(read(column))
     elif group is None:
-        peaks = v.variable(v.constant(0, I32, BLOCK))
-        with v.loop(0, columns, BLOCK) as column:
-            peaks.value = v.maximum(peaks.value, _magnitudes(read(column)))
-        peak = _peak(v, peaks.value)
+        peak = row_peak(v, row, lambda column: [read(column)])
         if arithmetic.weights.static:
             assert weights is not None
             fixed = _peak(v, _magnitudes(weights.extra("input_range").load(2)))
             peak, read = fixed + (peak - peak), _saturating(v, read, fixed)
-        scales = _scales(peak, largest)
-        with v.loop(0, columns, arithmetic.span) as first:
-            encode_span(v, read, row, first, *scales)
+        encode_to_peak(v, read, row, peak, largest)
     else:
         assert group == arithmetic.span == BLOCK
         with v.loop(0, columns, BLOCK) as first:
             block = read(first)
             scales = _scales(_peak(v, _magnitudes(block)), largest)
             encode_span(v, lambda _: block, row, first, *scales)
+
+
+def row_peak(v: Builder, row: EncodedRows, blocks: Callable[[Value], Sequence[Value]]) -> Value:
+    """The largest magnitude among the blocks that each of the row's columns gives."""
+    peaks = v.variable(v.constant(0, I32, BLOCK))
+    with v.loop(0, row.padded_columns, BLOCK) as column:
+        for block in blocks(column):
+            peaks.value = v.maximum(peaks.value, _magnitudes(block))
+    return _peak(v, peaks.value)
+
+
+def encode_to_peak(
+    v: Builder, read: BlockReader, row: EncodedRows, peak: Value, largest: float
+) -> None:
+    """With one scale for the row, under which `peak` becomes `largest`."""
+    scales = _scales(peak, largest)
+    with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
+        encode_span(v, read, row, first, *scales)
 
 
 def _refine(v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix) -> BlockReader:

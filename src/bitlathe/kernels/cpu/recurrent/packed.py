@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from operator import add
 
 from bitlathe.formats.panels import BLOCK
-from bitlathe.formats.routes import SMALLEST_PEAK
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.math.pieces import ROUNDER, clamp
 from bitlathe.jit.sizes import round_up
@@ -15,7 +14,9 @@ from bitlathe.kernels.cpu.activations import (
     EncodedRows,
     encode_row,
     encode_span,
+    encode_to_peak,
     read_blocks,
+    row_peak,
     row_stride,
 )
 from bitlathe.kernels.cpu.decode import PackedMatrix
@@ -106,15 +107,13 @@ def _encode_paired(v: Builder, request: Request, source: Pointer, row: EncodedRo
     Rounding adds at most 1 to a pair. Against weights of 0 to 255, two codes of one sign then give
     at most 255 * 128 = 32640, and two of opposite signs less: a pair of products fits 16 bits.
     """
-    read, peaks = read_blocks(source, request.columns), v.variable(v.constant(0, I32, BLOCK))
-    with v.loop(0, row.padded_columns, BLOCK) as column:
+    read = read_blocks(source, request.columns)
+
+    def values_and_pairs(column: Value) -> list[Value]:
         block = read(column)
-        pairs = block + block.shuffle(lane ^ 1 for lane in range(BLOCK))
-        for values in (block, pairs):  # as integers, magnitudes keep their order, with NaN on top
-            peaks.value = v.maximum(peaks.value, abs(values).view(I32))
-    peak = v.maximum(SMALLEST_PEAK, v.reduce(peaks.value, v.maximum).view(F32))
-    with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
-        encode_span(v, read, row, first, 127.0 / peak, peak / 127.0 + (peak - peak))
+        return [block, block + block.shuffle(lane ^ 1 for lane in range(BLOCK))]
+
+    encode_to_peak(v, read, row, row_peak(v, row, values_and_pairs), 127.0)
 
 
 _ENCODERS = {"u8": _encode_unsigned, "paired int8": _encode_paired}
