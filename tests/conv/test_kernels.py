@@ -1,5 +1,7 @@
 """The generated kernels for quantized filters, against torch and the reference."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -8,7 +10,7 @@ from torch import nn
 
 import bitlathe as bl
 from bitlathe.jit.scratch import scratch
-from bitlathe.kernels.cpu.conv import binding
+from bitlathe.kernels.cpu.conv import binding, narrow
 from bitlathe.kernels.tables.conv import CONV
 from support.guard import guarded
 
@@ -122,6 +124,15 @@ def test_formats_and_routes_follow_the_reference(scheme):
         with bl.limit_isa("reference"):
             expected = layer(x)
         assert error(layer(x), expected) < (1e-4 if scheme.hadamard else 2e-6)
+
+
+@settings(max_examples=40)
+@given(data=st.data())
+def test_depthwise_in_place_gives_the_same_bits(data):
+    layer, x = data.draw(layers_and_inputs([(16, 1, 1), (176, 1, 1), (8, 2, 2)], ranks=(2, 3)))
+    layer, last = bl.quantize(layer), guarded(x.movedim(1, -1)).movedim(-1, 1)
+    with patch.object(narrow, "_BYTES_FOR_A_TAP", 0):
+        assert torch.equal(layer(last), layer(x))
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "rank"), [(4, 4, 0), (1, 2, 2)])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import groupby, product
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -96,6 +96,9 @@ class Sweep:
         """Each output reads the input in its own place."""
         return cls(size, size)
 
+    def place(self, output: int, tap: int) -> int:
+        return self.start + output * self.stride + tap * self.dilation
+
     @property
     def is_pointwise(self) -> bool:
         return replace(self, dilation=1) == Sweep.over(self.size)
@@ -104,6 +107,21 @@ class Sweep:
 def phases(geometry: Geometry) -> list[tuple[Sweep, ...]]:
     """Plain convolutions that give every output once. Only a transposed one needs several."""
     return list(product(*(_sweeps(axis, geometry.transposed) for axis in geometry.axes)))
+
+
+def unpadded(sweep: Sweep) -> list[Sweep]:
+    """The same outputs, in runs that each leave out the taps which would read zero padding."""
+
+    def inside(output: int) -> list[int]:
+        return [tap for tap in range(len(sweep.taps)) if 0 <= sweep.place(output, tap) < sweep.size]
+
+    def part(taps: list[int], outputs: list[int]) -> Sweep:
+        low = min(taps, default=0)
+        start, first = sweep.place(outputs[0], low), sweep.first + outputs[0] * sweep.spacing
+        kept = sweep.taps[low : low + len(taps)]
+        return replace(sweep, count=len(outputs), taps=kept, start=start, first=first)
+
+    return [part(taps, list(run)) for taps, run in groupby(range(sweep.count), inside)]
 
 
 def _sweeps(axis: Axis, transposed: bool) -> list[Sweep]:

@@ -4,6 +4,7 @@ read into its *window*: padded and channels-last, however the image lies in memo
     plan     cuts the output into boxes and writes the argument block
     frame    reads that block in generated code, and hands out the boxes
     window   fills a window                  output   stores a box's results
+    images   tells floats from int8 codes
 
 Each kernel multiplies a window by the filter in its own way: `patches`, `winograd` and `narrow`
 for quantized filters, and `direct` and `paired` for the plain ones of `conv2d`.

@@ -20,7 +20,7 @@ from bitlathe.jit.types import F32, I8, U8
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride, store_span
 from bitlathe.kernels.cpu.code_range import CodeRange
-from bitlathe.kernels.cpu.conv.frame import Frame, Piece, dot
+from bitlathe.kernels.cpu.conv.frame import Frame
 from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
 from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Plan, Step, spread
@@ -47,7 +47,7 @@ class Patches:
 
     arguments: ClassVar = Arguments(
         *COMMON,
-        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run", "in_place"),
+        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run"),
         *("matmul", "encoded", "patch"),
         *("copies", "kept_blocks"),
     )
@@ -68,11 +68,10 @@ class Patches:
             encode(blank, encoded)
 
         with frame.share(frame["groups"], frame["stripes"]) as piece:
-            with window.follow(piece):
-                pixels = _pixels(window, piece)
-                with v.loop(piece.box.rows) as row:
-                    patch = _patch(window, pixels + (frame.memory("origins") + row).load())
-                    encode(patch, rows.from_row(row))
+            pixels = window.pixels(piece, piece.group * frame["inputs"], frame["inputs"])
+            with v.when(piece.is_new), v.loop(piece.box.rows) as row:
+                patch = _patch(window, pixels + (frame.memory("origins") + row).load())
+                encode(patch, rows.from_row(row))
             # Groups are not padded, so one may start or end inside a stripe of the matrix.
             number = piece.group * outputs // width + piece.stripe
             first = v.maximum(number * width, piece.group * outputs)
@@ -145,10 +144,8 @@ class Patches:
             "stripes": max(ceil_div(start % width + outputs, width) for start in starts),
             "copy_count": len(copies),
             "is_one_run": is_one_run,
-            "in_place": is_one_run and self._can_read_in_place(geometry),
         }
-        if values["in_place"]:
-            values |= plan.pitches_in_place()
+        plan = replace(plan, in_place=is_one_run and self._can_read_in_place(geometry))
         memory = {
             "matmul": thread_scratch_bytes(target, arithmetic),
             "encoded": (plan.rows + 1) * row_stride(arithmetic, len(kept) * BLOCK),
@@ -177,16 +174,6 @@ class Patches:
         for tap in taps:
             used.update(range(tap * inputs // unit, ceil_div((tap + 1) * inputs, unit)))
         return [start for start in blocks if start // unit in used] or [0]
-
-
-def _pixels(window: Window, piece: Piece) -> Pointer:
-    """What the rows' origins count from: the window, newly filled, unless `x` itself will do."""
-    frame, v, first = window.frame, window.frame.v, piece.group * window.frame["inputs"]
-    corner = frame.pointer("x", window.type) + dot(piece.box.firsts, frame.axes("pitch")) + first
-    needs_window = frame["in_place"].equals(0)
-    with v.when(needs_window):
-        window.fill(first, frame["inputs"])
-    return v.pointer(v.select(needs_window, window.start.address, corner.address), window.type)
 
 
 def _patch(window: Window, origin: Pointer) -> Pointer:

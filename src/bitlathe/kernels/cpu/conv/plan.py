@@ -27,7 +27,8 @@ _OF_AN_AXIS = (
 COMMON = (
     *ADDRESSES.names,
     *("groups", "inputs", "outputs", "padding_mode", "elements", "x_plane", "out_plane"),
-    *("out_first", "pitch", "thread_bytes", "contiguous", "origins", "places", "spill", "window"),
+    *("out_first", "pitch", "in_place", "thread_bytes"),
+    *("contiguous", "origins", "places", "spill", "window"),
     *(f"{name}{axis}" for axis in range(AXES) for name in _OF_AN_AXIS),
 )
 
@@ -97,6 +98,7 @@ class Plan:
     pixels: int
     pitch: int  # elements from one pixel of the window to the next
     unit: int = 1  # the last two axes are cut at multiples of this
+    in_place: bool = False  # rows and taps count in `x`, which needs no padding, not in a window
 
     @cached_property
     def cuts(self) -> list[Cut]:
@@ -106,7 +108,9 @@ class Plan:
         cuts: list[Cut] = []
         for axis in reversed(range(AXES)):
             room = self.pixels // math.prod(cut.length for cut in cuts) // math.prod(units[:axis])
-            longest = min(room, _WIDEST_BOX) if has_halo and not cuts else room
+            longest = (
+                min(room, _WIDEST_BOX) if has_halo and not cuts and not self.in_place else room
+            )
             boxes = ceil_div(sweeps[axis].count, max(1, longest // units[axis]) * units[axis])
             cuts.insert(0, Cut(sweeps[axis], boxes, units[axis]))
         return cuts
@@ -127,13 +131,16 @@ class Plan:
         return self.pitches[0] * self.cuts[0].extent
 
     def taps(self) -> dict[int, int]:
-        """From the number of each tap in use, in order, to where a pixel finds it in the window."""
+        """From the number of each tap in use, in order, to where it is from a row's origin."""
         numbers, sizes = [0], self.geometry.filter
         for sweep, size in zip(self.phase, sizes, strict=True):
             numbers = [number * size + tap for number in numbers for tap in sweep.taps]
         offsets = (
-            [place * cut.tap_pitch * pitch for place in range(len(cut.sweep.taps))]
-            for cut, pitch in zip(self.cuts, self.pitches, strict=True)
+            [
+                cut.sweep.place(0, tap) * step if self.in_place else tap * cut.tap_pitch * pitch
+                for tap in range(len(cut.sweep.taps))
+            ]
+            for cut, pitch, step in zip(self.cuts, self.pitches, self._x_steps, strict=True)
         )
         return dict(sorted(zip(numbers, map(sum, product(*offsets)), strict=True)))
 
@@ -151,6 +158,7 @@ class Plan:
             "out_plane": out_plane,
             "out_first": sum(s.first * n for s, n in zip(self._sweeps, out_steps, strict=True)),
             "pitch": self.pitch,
+            "in_place": self.in_place,
         }
         for axis, cut in enumerate(self.cuts):
             sweep = cut.sweep
@@ -167,15 +175,14 @@ class Plan:
                 "run": cut.run,
                 "jump": sweep.dilation,
                 "step": cut.input_step,
-                "pitch": cut.output_pitch * self.pitches[axis],
+                "pitch": (
+                    sweep.stride * x_steps[axis]
+                    if self.in_place
+                    else cut.output_pitch * self.pitches[axis]
+                ),
             }
             values |= {f"{name}{axis}": value for name, value in own.items()}
         return values
-
-    def pitches_in_place(self) -> dict[str, int]:
-        """The values that make the rows' origins count in `x`, not in a window."""
-        _, steps = self._strides(self.geometry.input_shape, self.blocks[0])
-        return {f"pitch{axis}": steps[axis] * self._sweeps[axis].stride for axis in range(AXES)}
 
     def memory(self, width: int) -> dict[str, int]:
         """The bytes of a thread's scratch regions, for stripes of `width` outputs."""
@@ -197,6 +204,10 @@ class Plan:
             space = [Sweep.over(math.prod(sweep.size for sweep in space))]
         batch = max(self.geometry.batch, 1)  # an empty one is described, but never run
         return [Sweep.over(batch), *[Sweep.over(1)] * (AXES - 1 - len(space)), *space]
+
+    @property
+    def _x_steps(self) -> list[int]:
+        return self._strides(self.geometry.input_shape, self.blocks[0])[1]
 
     @property
     def _is_pointwise(self) -> bool:

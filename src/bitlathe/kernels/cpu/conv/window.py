@@ -11,7 +11,7 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.shuffles import transposed
 from bitlathe.jit.types import Type
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, loops
+from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, dot, loops
 from bitlathe.kernels.cpu.conv.plan import AXES, CHUNK
 from bitlathe.kernels.problems.geometry import PADDING_MODES
 
@@ -68,6 +68,14 @@ class Window:
             self._transpose_planes(first, channels)
         else:
             self._copy_pixels(first, channels)
+
+    def pixels(self, piece: Piece, first: Value, channels: Value) -> Pointer:
+        """What the rows' origins count from: the window, filled if need be, or else `x` itself."""
+        frame, v, is_needed = self.frame, self.frame.v, self.frame["in_place"].equals(0)
+        with self.follow(piece), v.when(is_needed):
+            self.fill(first, channels)
+        corner = frame.pointer("x", self.type) + dot(piece.box.firsts, frame.axes("pitch")) + first
+        return v.pointer(v.select(is_needed, self.start.address, corner.address), self.type)
 
     def _copy_pixels(self, first: Value, channels: Value) -> None:
         frame, v, layout = self.frame, self.frame.v, self.frame.x_channels
