@@ -67,6 +67,8 @@ def quantize_dynamic(model: nn.Module) -> Any:
         try:
             from torch.ao import quantization
 
+            if torch.backends.quantized.engine == "none":  # on Arm it has to be asked for
+                torch.backends.quantized.engine = "qnnpack"
             return quantization.quantize_dynamic(model, {nn.Linear}, torch.qint8)
         except (ImportError, RuntimeError) as error:
             raise Unavailable(f"this PyTorch cannot run it: {error}") from error

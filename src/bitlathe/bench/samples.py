@@ -1,7 +1,7 @@
 """Inputs to try a model on: real text, and made-up pictures and sound."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -69,17 +69,22 @@ def _sides(size: Any, default: int) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[-1])
 
 
-def _picture(subject: Pretrained) -> Inputs:
+def pictures(subject: Pretrained) -> Iterator[Tensor]:
     """Noise at several scales, which like a photograph has most of its power in the coarsest."""
     config = subject.model.config
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     channels, generator = getattr(config, "num_channels", 3), _seeded()
     size = _sides(getattr(config, "image_size", None), _IMAGE_SIDE)
-    picture = torch.zeros(1, channels, *size)
-    for side in (4, 16, 64):
-        noise = torch.randn(1, channels, side, side, generator=generator) * 2 / side**0.5
-        picture += torch.nn.functional.interpolate(noise, size, mode="bicubic")
-    return {"pixel_values": picture}
+    while True:
+        picture = torch.zeros(1, channels, *size)
+        for side in (4, 16, 64):
+            noise = torch.randn(1, channels, side, side, generator=generator) * 2 / side**0.5
+            picture += torch.nn.functional.interpolate(noise, size, mode="bicubic")
+        yield picture
+
+
+def _picture(subject: Pretrained) -> Inputs:
+    return {"pixel_values": next(pictures(subject))}
 
 
 def _sound(subject: Pretrained) -> Inputs:

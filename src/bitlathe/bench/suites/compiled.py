@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -21,7 +22,7 @@ from bitlathe.bench.results import (
     Result,
     against_first,
 )
-from bitlathe.bench.samples import forward, sample_inputs, token_ids
+from bitlathe.bench.samples import forward, pictures, sample_inputs, token_ids
 from bitlathe.bench.suites import SCHEMES, Options
 from bitlathe.bench.timing import interleave, median_seconds
 from bitlathe.integrations import pretrained
@@ -35,6 +36,7 @@ MODELS = {
     "microsoft/resnet-50": None,
 }
 PROMPT_TOKENS, DECODED_TOKENS, SCORED_TOKENS = (128, 1024), 32, 512
+CALIBRATION_PICTURES = 8
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -143,9 +145,10 @@ def _encoder(name: str, subject: pretrained.Pretrained, options: Options) -> Res
 
 def _classifier(name: str, subject: pretrained.Pretrained, options: Options) -> Result:
     (keyword, image), *others = sample_inputs(subject).items()
-    if others or image.dim() != 4:
+    if others or keyword != "pixel_values":
         raise ValueError(f"the compiled suite needs a model of text or images; {name} is not one")
-    model, batches = _OfOneTensor(subject.model, keyword), [-image, image.flip(2), image.flip(3)]
+    model = _OfOneTensor(subject.model, keyword)
+    batches = list(islice(pictures(subject), 1, 1 + CALIBRATION_PICTURES))  # the first is scored
     static = bl.Scheme("int8", static=True)
     dynamic, fixed = (_OfOneTensor(subject.twin().model, keyword) for _ in range(2))
     ours = {

@@ -104,13 +104,11 @@ class Plan:
     def cuts(self) -> list[Cut]:
         """Long lines come first, since they are what lies together in memory."""
         sweeps, units = self._sweeps, (1, 1, self.unit, self.unit)
-        has_halo = any(len(sweep.taps) > 1 for sweep in sweeps[:-1])
+        has_halo = not self.in_place and any(len(sweep.taps) > 1 for sweep in sweeps[:-1])
         cuts: list[Cut] = []
         for axis in reversed(range(AXES)):
             room = self.pixels // math.prod(cut.length for cut in cuts) // math.prod(units[:axis])
-            longest = (
-                min(room, _WIDEST_BOX) if has_halo and not cuts and not self.in_place else room
-            )
+            longest = min(room, _WIDEST_BOX) if has_halo and not cuts else room
             boxes = ceil_div(sweeps[axis].count, max(1, longest // units[axis]) * units[axis])
             cuts.insert(0, Cut(sweeps[axis], boxes, units[axis]))
         return cuts
