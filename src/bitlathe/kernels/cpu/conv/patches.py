@@ -14,13 +14,13 @@ from typing import ClassVar
 from bitlathe.formats.panels import BLOCK
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.sizes import ceil_div
+from bitlathe.jit.sizes import CACHE_LINE, ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I8, U8
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride, store_span
 from bitlathe.kernels.cpu.code_range import CodeRange
-from bitlathe.kernels.cpu.conv.frame import Frame
+from bitlathe.kernels.cpu.conv.frame import Frame, Piece
 from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
 from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Plan, Step, spread
@@ -31,7 +31,7 @@ from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, thread_scratch_bytes,
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.problems.geometry import Geometry, Sweep, phases
 
-_BOX_BYTES = 256 << 10  # of encoded patches, which stay in a second-level cache
+_BOX_BYTES = 256 << 10  # of patches and of inputs read in place: they stay in the second cache
 _FEWEST_ROWS = 100  # with fewer, decoding the weights for each box costs more than misses do
 
 
@@ -47,7 +47,7 @@ class Patches:
 
     arguments: ClassVar = Arguments(
         *COMMON,
-        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run"),
+        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run", "fetched_lines"),
         *("matmul", "encoded", "patch"),
         *("copies", "kept_blocks"),
     )
@@ -88,7 +88,7 @@ class Patches:
                     matmul(encoded, v.index(1), lambda _, x: kept.store(x)).stream_stripe(number)
                     stripe = replace(stripe, surplus=kept.load(width))
                 with stripe.writing(self.epilogue) as put:
-                    count = piece.box.rows
+                    count, put = piece.box.rows, _fetching_next_box(piece, pixels, put)
                     matmul(rows, count, put).stage_stripe(number, v.index(0), count)
 
     @property
@@ -119,7 +119,8 @@ class Patches:
         arithmetic, inputs, outputs = self.arithmetic, geometry.inputs, geometry.outputs
         width = tile_for(target, arithmetic).columns
         in_use = math.prod(len(sweep.taps) for sweep in phase) * inputs
-        fitting = _BOX_BYTES // row_stride(arithmetic, in_use)
+        pixel_bytes = inputs * self.images.types[0].size * self._can_read_in_place(geometry)
+        fitting = _BOX_BYTES // (row_stride(arithmetic, in_use) + 2 * pixel_bytes)
         pixels = min(max(fitting, _FEWEST_ROWS), BAND_ROWS)
         plan = Plan(geometry, phase, self.images.blocks, pixels, spread(inputs))
 
@@ -146,6 +147,8 @@ class Patches:
             "is_one_run": is_one_run,
         }
         plan = replace(plan, in_place=is_one_run and self._can_read_in_place(geometry))
+        is_a_line = plan.in_place and plan.cuts[-1].boxes > 1 and geometry.groups == 1
+        values["fetched_lines"] = is_a_line * pixel_bytes // (CACHE_LINE * values["stripes"])
         memory = {
             "matmul": thread_scratch_bytes(target, arithmetic),
             "encoded": (plan.rows + 1) * row_stride(arithmetic, len(kept) * BLOCK),
@@ -203,6 +206,20 @@ def _encode_within(levels: CodeRange, patch: Pointer, row: EncodedRows) -> None:
 
     with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
         store_span(v, read, row, first, scale)
+
+
+def _fetching_next_box(piece: Piece, pixels: Pointer, put: Put) -> Put:
+    """`put`, which also asks for its share of the inputs that the next box will read in place."""
+    frame, v, rows = piece.box.frame, piece.box.frame.v, piece.box.rows
+    following, lines = (pixels + rows * frame["pitch3"]).view(U8), frame["fetched_lines"]
+    share = following + piece.stripe * rows * lines * CACHE_LINE
+
+    def put_and_fetch(row: Value, totals: Value) -> None:
+        put(row, totals)
+        with v.loop(row * lines, (row + 1) * lines) as line:
+            (share + line * CACHE_LINE).prefetch(level=2)
+
+    return put_and_fetch
 
 
 def _from_lane(v: Builder, lane: Value, put: Put) -> Put:
