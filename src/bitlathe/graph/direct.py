@@ -1,4 +1,4 @@
-"""Compiling a library's model without TorchDynamo, which takes five times as long to read it.
+"""Compiling a library's model without TorchDynamo, which takes four times as long to read it.
 
 That is sound where the code is known to depend on nothing but the modules' attributes and the
 arguments, so those are all that a call has to check.
