@@ -43,7 +43,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
         if not graph.is_private(buffer) or len(readers[buffer]) != 1:
             continue
         (original,) = readers[buffer]
-        loop = nodes[original]  # another layer may have taken it
+        loop = nodes.get(original)  # another layer may have taken it, or it is a layer that moved
         if isinstance(loop, Loop) and not loop.needs_rows and (fused := _finished(layer, loop)):
             nodes[original] = fused
             del nodes[layer]
