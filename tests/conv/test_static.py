@@ -62,6 +62,12 @@ def test_narrower_weights_take_the_zero_point_out_too(scheme):
     assert error(static(x), by_reference(static, x)) < 1e-5
 
 
+def test_a_rotated_transposed_filter_is_not_held_to_an_unrotated_range():
+    layer, x = nn.ConvTranspose2d(32, 16, 1), torch.rand(2, 32, 6, 6)
+    static = calibrated(layer, x, bl.Scheme(hadamard=True, static=True))
+    assert error(by_reference(static, x), layer(x)) < 0.02
+
+
 def test_a_named_route_keeps_its_symmetric_levels():
     layer, x = nn.Conv2d(1, 16, 1, bias=False), torch.linspace(0, 1, 1000).view(1, 1, 10, 100)
     named = calibrated(layer, x, bl.Scheme(matmul="int8", static=True))

@@ -100,7 +100,7 @@ def calibrated(
             inputs = recorded.pop(site, None)
             if inputs is None and _can_use_inputs(site):
                 unseen.append(site.main.name)
-            keeps_static = inputs is not None or isinstance(site.main.value(), QuantizedWeight)
+            keeps_static = _has_range(inputs) or isinstance(site.main.value(), QuantizedWeight)
             yield site, scheme if keeps_static else replace(scheme, static=False), inputs
     if unseen:
         warnings.warn(
@@ -156,6 +156,11 @@ def _add(site: Site, inputs: Inputs, rows: Tensor) -> None:
             inputs.add(rows)
         else:
             inputs.widen_range(rows)
+
+
+def _has_range(inputs: list[Inputs] | None) -> bool:
+    """Only whole rows can be rotated, and a transposed convolution gives none."""
+    return any(own.count or own.rotation is None for own in inputs or ())
 
 
 def _blank_inputs(site: Site, scheme: Scheme) -> list[Inputs]:
