@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import bitlathe as bl
-from support.plans import left_to_pytorch, thorough
+from support.plans import check, left_to_pytorch, thorough
 from tiny_models import error
 
 STATIC = bl.Scheme(static=True)
@@ -110,6 +110,66 @@ def test_an_image_that_others_read_stays_in_float():
     model, eager = twins(Tapped(nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)), image)
     torch.testing.assert_close(model(image), eager(image), atol=0.01, rtol=0)
     assert edges(model, image) == ["float32 into float32"] * 2
+
+
+class Three(nn.ModuleList):
+    """A function of an image and three 1x1 layers, the second with a stride."""
+
+    def __init__(self, function, stride=1):
+        super().__init__(nn.Conv2d(8, 8, 1, step) for step in (1, stride, 1))
+        self.function = function
+
+    def forward(self, image):
+        return self.function(image, *self)
+
+
+def uneven_image():
+    """Channels-last, so that the last layer's epilogue writes the result."""
+    image = torch.randn(2, 6, 6, 8).movedim(-1, 1)
+    image[1, :, 1, 1] *= 20
+    return image
+
+
+@thorough
+def test_a_layer_feeds_one_that_has_an_epilogue():
+    image = uneven_image()
+    model, eager = twins(Three(lambda x, a, b, c: c(b(a(x)).relu())), image)
+    assert error(model(image), eager(image)) < 0.01
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("function", "stride"),
+    [
+        (lambda x, a, b, c: ((y := a(x)) + c(x), b(y[:1])), 1),
+        (lambda x, a, b, c: ((y := a(x)) + c(x), b(y)), 2),
+        (lambda x, a, b, c: (b(y := a(x)) / y, c(x)), 1),
+    ],
+    ids=["convolved in part", "convolved with gaps", "a divisor"],
+)
+def test_a_residual_that_codes_would_spoil_stays_in_float(function, stride):
+    image = uneven_image()
+    model, eager = twins(Three(function, stride), image)
+    assert error(model(image)[0], eager(image)[0]) < 1e-3
+
+
+@thorough
+def test_an_epilogue_may_use_its_sums_again_and_again():
+    def compounded(x, a, b, c):
+        x = c(b(a(x)))
+        for _ in range(30):
+            x = x + x * 0.1
+        return x
+
+    image = uneven_image()
+    model, eager = twins(Three(compounded), image)
+    assert error(model(image), eager(image)) < 0.01
+
+
+@thorough
+def test_the_mean_of_a_large_image_does_not_drift():
+    image = torch.full((1, 1500, 1500, 2), 1.3).movedim(-1, 1)
+    check(lambda x: x.mean((2, 3)), image)
 
 
 @thorough

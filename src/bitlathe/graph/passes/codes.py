@@ -12,7 +12,9 @@ import torch
 
 from bitlathe.graph.nodes import Convolve, Graph, Loop, Node, Pool, views_in
 from bitlathe.graph.views import Buffer, View
-from bitlathe.kernels.expressions import Expression, apply, from_code, load, to_code
+from bitlathe.kernels.expressions import Expression, Totals, apply, from_code, load, to_code
+
+_LINEAR = ("add", "sub", "mul", "neg", "cast")
 
 
 def keep_codes(graph: Graph) -> Graph:
@@ -38,7 +40,7 @@ def keep_codes(graph: Graph) -> Graph:
             takers[node.x.buffer].append(node)
     prologue, codings = list[Node](), dict[Buffer, _Coding]()
     for image, layers in takers.items():
-        served = all(_is_static(x) and (x in layers or _adds(x, image)) for x in readers[image])
+        served = all(_can_take_codes(x, image, layers) for x in readers[image])
         if served and (images := with_pooled(image)):
             ends = _range_for(layers, prologue)
             codings |= {x: _Coding(Buffer(torch.int8, x.elements), ends) for x in images}
@@ -62,13 +64,28 @@ def _can_round(node: Node) -> bool:
     return _keeps_types(node) and (is_plain or isinstance(node, Convolve))
 
 
-def _is_static(node: Node) -> bool:
-    return isinstance(node, Convolve) and node.problem.weights.static and _keeps_types(node)
+def _can_take_codes(node: Node, image: Buffer, takers: list[Convolve]) -> bool:
+    if not (isinstance(node, Convolve) and node.problem.weights.static and _keeps_types(node)):
+        return False
+    if node.x.buffer is image and node not in takers:
+        return False
+    uses = _uses(node.epilogue, image)  # a quotient or a comparison would magnify the rounding
+    return not uses or (uses.issubset(_LINEAR) and any(map(_sees_every_pixel, takers)))
 
 
-def _adds(node: Node, image: Buffer) -> bool:
-    """Whether it is only the epilogue that reads the image."""
-    return isinstance(node, Convolve) and node.x.buffer is not image
+def _uses(epilogue: Expression, image: Buffer) -> set[str]:
+    """The operations that the image passes through, up to where it meets the totals."""
+
+    def is_residual(x: Expression) -> bool:
+        return Totals() not in x.sources and any(view.buffer is image for view in x.sources)
+
+    return {x.op for x in (*epilogue.parts, epilogue) if any(map(is_residual, x.operands))}
+
+
+def _sees_every_pixel(layer: Convolve) -> bool:
+    """Calibration takes a layer's range from what it reads."""
+    geometry = layer.problem.geometry
+    return layer.x.is_whole and all(axis.stride <= axis.taps for axis in geometry.axes)
 
 
 def _keeps_types(node: Node) -> bool:

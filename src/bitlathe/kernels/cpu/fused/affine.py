@@ -7,7 +7,7 @@ they become a coefficient and a shift, which LLVM computes once, outside the loo
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,22 +24,23 @@ class Affine:
     """`shift`, plus each term's varying value times its coefficient."""
 
     shift: Value
-    terms: tuple[tuple[Value, Value], ...] = ()
+    terms: dict[Value, Value] = field(default_factory=dict)
 
     @classmethod
     def of(cls, varying: Value) -> Affine:
         v = varying.builder  # LLVM drops these two, which change no float
-        return cls(v.constant(-0.0, F32), ((varying, v.constant(1, F32)),))
+        return cls(v.constant(-0.0, F32), {varying: v.constant(1, F32)})
 
     def __add__(self, other: Affine) -> Affine:
-        return Affine(self.shift + other.shift, self.terms + other.terms)
+        common = {x: c + other.terms[x] for x, c in self.terms.items() if x in other.terms}
+        return Affine(self.shift + other.shift, self.terms | other.terms | common)
 
     def __mul__(self, factor: Value | float) -> Affine:
-        return Affine(self.shift * factor, tuple((x, c * factor) for x, c in self.terms))
+        return Affine(self.shift * factor, {x: c * factor for x, c in self.terms.items()})
 
     def value(self) -> Value:
         total = self.shift
-        for x, coefficient in reversed(self.terms):  # the totals are the last to arrive
+        for x, coefficient in reversed(self.terms.items()):  # the totals are the last to arrive
             total = x.builder.multiply_add(x, coefficient, total)
         return total
 

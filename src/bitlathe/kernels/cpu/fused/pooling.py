@@ -50,10 +50,14 @@ class Pooling:
             top, bottom, height = window("_y", line % slots["count_y"])
             with v.loop(slots["count_x"]) as position, v.loop(0, channels, lanes) as channel:
                 left, right, width = window("_x", position)
-                total, count = v.variable(v.constant(neutral, type, lanes)), channels - channel
-                with v.loop(top, bottom) as row, v.loop(left, right) as column:
-                    pixel = image + (row * slots["step_y"] + column * slots["step_x"] + channel)
-                    total.value = fold(total.value, pixel.load(lanes, count=count).to(type))
+                nothing, count = v.constant(neutral, type, lanes), channels - channel
+                total = v.variable(nothing)
+                with v.loop(top, bottom) as row:
+                    part = v.variable(nothing)  # one running sum would drift over a large image
+                    with v.loop(left, right) as column:
+                        pixel = image + (row * slots["step_y"] + column * slots["step_x"] + channel)
+                        part.value = fold(part.value, pixel.load(lanes, count=count).to(type))
+                    total.value = fold(total.value, part.value)
                 result = total.value / (height * width).to(F32) if self.averages else total.value
                 place = out + ((line * slots["count_x"] + position) * channels + channel)
                 place.store(result.to(out.type), count=count)
