@@ -18,11 +18,11 @@ def error_of(entry):
 
 def draw(axes, result):
     _, *entries = result["entries"]
-    for index, entry in enumerate(entries):
+    for entry in entries:
         colour = OURS if entry["name"].startswith("bitlathe") else THEIRS
         point = error_of(entry), entry["ratio"]
         axes.plot(*point, "o", color=colour)
-        lift = -13 if index % 2 else 7  # neighbours' labels would meet
+        lift = 7 if colour == OURS else -13  # neighbours' labels would meet
         place = {"xytext": (0, lift), "textcoords": "offset points", "ha": "center"}
         axes.annotate(entry["name"], point, color=colour, fontsize=8, **place)
     errors = [error_of(entry) for entry in entries]
