@@ -5,6 +5,7 @@ bitlathe bench compiled --json | python scripts/draw_chart.py docs/speed-and-err
 
 import json
 import sys
+from statistics import median
 
 import matplotlib.pyplot as plt
 
@@ -18,11 +19,12 @@ def error_of(entry):
 
 def draw(axes, result):
     _, *entries = result["entries"]
+    middle = median(entry["ratio"] for entry in entries)
     for entry in entries:
         colour = OURS if entry["name"].startswith("bitlathe") else THEIRS
         point = error_of(entry), entry["ratio"]
         axes.plot(*point, "o", color=colour)
-        lift = 7 if colour == OURS else -13  # neighbours' labels would meet
+        lift = 7 if entry["ratio"] > middle else -13  # neighbours' labels would meet
         place = {"xytext": (0, lift), "textcoords": "offset points", "ha": "center"}
         axes.annotate(entry["name"], point, color=colour, fontsize=8, **place)
     errors = [error_of(entry) for entry in entries]
