@@ -24,7 +24,10 @@ LAYERS = {
 
 
 def check(device, layer, x, route):
-    layer = bl.quantize(layer, bl.Scheme(matmul=route))
+    return agrees(device, bl.quantize(layer, bl.Scheme(matmul=route)), x)
+
+
+def agrees(device, layer, x):
     moved, results = deepcopy(layer).to(device), []
     with torch.no_grad():
         (choice,) = bl.explain(lambda: results.append(moved(x.to(device))))
@@ -40,6 +43,13 @@ def check(device, layer, x, route):
 def test_layers(device, name, route, kernel):
     make, shape = LAYERS[name]
     assert check(device, make(), torch.randn(shape), route) == f"conv.{kernel}.cuda"
+
+
+@pytest.mark.parametrize(("route", "product"), [("int8", "int8"), ("int16", "floats")])
+def test_static_filters_saturate_as_on_a_cpu(device, route, product):
+    x, scheme = torch.randn(1, 9, 4, 5), bl.Scheme(matmul=route, static=True)
+    layer = bl.quantize(nn.Conv2d(9, 20, 3, padding=1), scheme, calibration=[x])
+    assert agrees(device, layer, x * 2) == f"conv.patches.{product}.cuda"
 
 
 @pytest.mark.parametrize("route", ["int8", "int16"])
