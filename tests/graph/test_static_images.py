@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import pad
 
 import bitlathe as bl
 from support.plans import check, left_to_pytorch, thorough
@@ -164,6 +165,36 @@ def test_an_epilogue_may_use_its_sums_again_and_again():
     image = uneven_image()
     model, eager = twins(Three(compounded), image)
     assert error(model(image), eager(image)) < 0.01
+
+
+@thorough
+def test_an_image_that_is_padded_by_hand_stays_in_int8():
+    def padded(x, a, b, c):
+        return c(pad(b(pad(a(x).relu(), (0, 0, 0, 0))), (0, 1, 2, 1), value=0.5))
+
+    image = uneven_image()
+    model, eager = twins(Three(padded), image)
+    assert error(model(image), eager(image)) < 0.01
+    assert [edge.split()[0] for edge in edges(model, image)] == ["float32", "int8", "int8"]
+    assert left_to_pytorch(model, image) == []
+
+
+@thorough
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padding_of_any_tensor(dynamic):
+    def padded(x):
+        return (
+            pad(x, (1, 2)),
+            pad(x.mT * 2, (0, 0, 3, 0, 1, 1), value=-torch.inf) + 1,
+            pad(x > 0, (1, 0), value=True),
+            pad(x.long(), (0, 1), value=7),
+            pad(x.bfloat16(), (2, 2), value=0.1),
+            pad(x[:, :0], (1, 1, 1, 1), value=3),
+            pad(x, (-1, 1)),
+        )
+
+    choices = check(padded, torch.randn(2, 3, 5), dynamic=dynamic)
+    assert sum("pad" in choice.op for choice in choices) == 1
 
 
 @thorough

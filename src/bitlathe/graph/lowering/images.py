@@ -1,4 +1,4 @@
-"""Convolutions and pooling, whose images are channels-last."""
+"""Convolutions, pooling and padding, whose images are channels-last."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,13 +20,7 @@ from bitlathe.graph.lowering.rule import (
     require,
     result_of,
 )
-from bitlathe.graph.nodes import (
-    Call,
-    Convolve,
-    Node,
-    Pool,
-    Weight,
-)
+from bitlathe.graph.nodes import Call, Convolve, Node, Pool, Weight
 from bitlathe.graph.sizes import product
 from bitlathe.graph.views import View
 from bitlathe.kernels.cpu.conv.narrow import is_narrow
@@ -126,9 +120,26 @@ def _mean(call: Call, x: View, *settings: Any) -> list[Node]:
     return [Pool(pixel, x, x.shape[2:], (1, 1), (0, 0), True, False)]
 
 
+def _pad(call: Call, x: View, edges: Sequence[Any], value: Any) -> list[Node]:
+    """Each axis's two borders, then what is left within them."""
+    require(all(type(edge) is int and edge >= 0 for edge in edges), "it crops, or its edges vary")
+    within, parts = result_of(call), list[tuple[View, Any]]()
+    for number, (before, after) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
+        axis = len(x.shape) - 1 - number
+        parts.append((within.narrowed(axis, 0, before), value))
+        parts.append((within.narrowed(axis, before + x.shape[axis], after), value))
+        within = within.narrowed(axis, before, x.shape[axis])
+    return [
+        pointwise_loop(out, operand(source, out.shape, out.dtype))
+        for out, source in (*parts, (within, x))
+        if out.elements != 0
+    ]
+
+
 RULES: dict[str, Rule] = {
     "bitlathe::convolution": _convolution,
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _average_pool,
     "mean": _mean,
+    "constant_pad_nd": _pad,
 }
