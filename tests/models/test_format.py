@@ -1,4 +1,4 @@
-"""`format_1/` was written by the first release. Every later one must load it: never rewrite it."""
+"""`format_1*/` hold what the first release writes. Every later one must load them unchanged."""
 
 import json
 import struct
@@ -80,3 +80,14 @@ def test_the_first_format_loads_to_the_values_that_its_description_gives():
             assert error(weight.dequantize(), expected) < 1e-6
         else:
             assert torch.equal(weight, torch.tensor(data))
+
+
+def test_a_static_filter_of_the_first_format_keeps_its_range_and_its_bound():
+    folder = FOLDER.with_name("format_1_static")
+    model = bl.load(folder, model=nn.Sequential(nn.Conv2d(3, 2, 2, bias=False)))
+    data = load_file(folder / "model.safetensors")["0.weight"].tobytes()
+    weight = decode(data[:-8]).view(2, 2, 2, 3).movedim(-1, 1).float()
+    low, high = struct.unpack("<2f", data[-8:])
+    x = torch.linspace(2 * low, 2 * high, 75).view(1, 3, 5, 5)
+    assert error(model(x), nn.functional.conv2d(x.clamp(low, high), weight)) < 0.01
+    assert "bounded" in bl.explain(model, x)[0].problem
