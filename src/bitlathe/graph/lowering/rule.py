@@ -1,5 +1,6 @@
 """What the rules share. A rule takes a call and its arguments, and returns nodes or declines."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -69,8 +70,9 @@ def operand(value: Any, shape: Sequence[Size], dtype: torch.dtype) -> Any:
 def pointwise_loop(out: View, value: Expression) -> Loop:
     """With its axes in the order that `out` lies in memory."""
     loop, moving = Loop(out, value.to(out.dtype)), out.order
-    if moving is None and out.strides[-1:] != (1,) and all(type(n) is int for n in out.strides):
-        moving = sorted(range(len(out.shape)), key=out.strides.__getitem__)  # a part of an image
+    if moving is None and 1 in out.strides[:-1] and out.strides[-1] != 1:  # a part of an image
+        steps = [step if isinstance(step, int) else math.inf for step in out.strides]
+        moving = sorted(range(len(steps)), key=lambda axis: (steps[axis], -axis))
     if moving is not None and not out.repeated_axes:
         loop = loop.reframed(lambda view: view.arranged(moving[::-1]))
     return loop.squeezed()
