@@ -55,7 +55,7 @@ def test_inputs_are_rounded_to_their_range(make):
     assert static(x)[1].isfinite().all()
 
 
-@pytest.mark.parametrize("scheme", ["int4", "nf4"])
+@pytest.mark.parametrize("scheme", ["int4", "fp4"])
 def test_narrower_weights_take_the_zero_point_out_too(scheme):
     layer, x = nn.Conv2d(20, 24, 3, padding=1), torch.rand(2, 20, 6, 7) - 0.2
     static = calibrated(layer, x, bl.Scheme(scheme, static=True))

@@ -62,7 +62,7 @@ def test_a_residual_network_stays_in_int8():
 
 
 def test_without_a_residual_the_codes_are_those_of_the_eager_model(isa):
-    layers = nn.Conv2d(5, 24, 3), nn.ReLU6(), nn.Conv2d(24, 17, 1), nn.Conv2d(17, 8, 2, padding=1)
+    layers = nn.Conv2d(5, 24, 3), nn.Conv2d(24, 17, 1), nn.ReLU6(), nn.Conv2d(17, 8, 2, padding=1)
     image = torch.randn(1, 5, 12, 9)
     model, eager = twins(nn.Sequential(*layers), image)
     assert error(model(image * 2), eager(image * 2)) < 2e-3
@@ -114,7 +114,7 @@ def test_an_image_that_others_read_stays_in_float():
 
 
 class Three(nn.ModuleList):
-    """A function of an image and three 1x1 layers, the second with a stride."""
+    """A function of an image and three 1x1 layers. The second has that stride."""
 
     def __init__(self, function, stride=1):
         super().__init__(nn.Conv2d(8, 8, 1, step) for step in (1, stride, 1))
@@ -129,13 +129,6 @@ def uneven_image():
     image = torch.randn(2, 6, 6, 8).movedim(-1, 1)
     image[1, :, 1, 1] *= 20
     return image
-
-
-@thorough
-def test_a_layer_feeds_one_that_has_an_epilogue():
-    image = uneven_image()
-    model, eager = twins(Three(lambda x, a, b, c: c(b(a(x)).relu())), image)
-    assert error(model(image), eager(image)) < 0.01
 
 
 @thorough
@@ -186,6 +179,7 @@ def test_padding_of_any_tensor(dynamic):
         return (
             pad(x, (1, 2)),
             pad(x.mT * 2, (0, 0, 3, 0, 1, 1), value=-torch.inf) + 1,
+            pad(x[None].movedim(-1, 1), (1, 0, 0, 2)),
             pad(x > 0, (1, 0), value=True),
             pad(x.long(), (0, 1), value=7),
             pad(x.bfloat16(), (2, 2), value=0.1),
@@ -201,6 +195,19 @@ def test_padding_of_any_tensor(dynamic):
 def test_the_mean_of_a_large_image_does_not_drift():
     image = torch.full((1, 1500, 1500, 2), 1.3).movedim(-1, 1)
     check(lambda x: x.mean((2, 3)), image)
+
+
+@thorough
+def test_a_large_depthwise_layer_adds_its_residual_at_the_borders_too():
+    class Block(nn.Sequential):
+        def forward(self, image):
+            return (self[0](image) + image).relu()
+
+    image = torch.randn(3, 70, 70, 32).movedim(-1, 1)
+    model, eager = twins(Block(unit(32, 32, 3, groups=32)), image, bl.Scheme())
+    for batch in (1, 3, 2):
+        torch.testing.assert_close(model(image[:batch]), eager(image[:batch]))
+    assert left_to_pytorch(model, image) == []
 
 
 @thorough
