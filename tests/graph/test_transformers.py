@@ -11,6 +11,8 @@ from torch._dynamo.utils import counters
 
 import bitlathe as bl
 from bitlathe.graph import traced
+from bitlathe.graph.direct import DirectCall
+from bitlathe.integrations.decoding import TransformersDecoding
 from support.plans import left_to_pytorch, thorough
 from tiny_models import TOKENS, causal_model, error
 
@@ -100,6 +102,41 @@ def test_a_cache_grows_in_place_and_may_still_be_continued_twice():
     assert error(first, expected) < 1e-3
 
 
+def test_the_number_of_logits_may_vary():
+    models = twins(causal_model())
+    for kept in (2, 3):
+        assert error(*(model(TOKENS, logits_to_keep=kept).logits for model in models)) < 1e-3
+
+
+@thorough
+def test_assisted_generation_needs_few_graphs(traces):
+    models, assistant = twins(causal_model()), causal_model(num_hidden_layers=2)
+    same_generation(models, TOKENS[:1], tokens=12, assistant_model=assistant)
+    same_generation(models, TOKENS[:1].repeat(1, 3), tokens=12, prompt_lookup_num_tokens=3)
+    assert traces()[0] <= 4 and traces()[1] == 0
+
+
+def test_a_processor_may_call_the_model_with_a_cache_of_its_own():
+    def contrasted(model):
+        start = model(input_ids=TOKENS[1:])
+        other = {"cache" if "cache" in start else "past_key_values": cache_of(start)}
+
+        def contrast(ids, scores):
+            return scores - model(input_ids=ids[:, -1:], **other).logits[:, -1] / 2
+
+        options = {"max_new_tokens": 6, "min_new_tokens": 6, "logits_processor": [contrast]}
+        return torch.stack(model.generate(TOKENS[:1], **options, **DETAILS).scores).softmax(-1)
+
+    assert error(*map(contrasted, twins(causal_model()))) < 1e-3
+
+
+def test_global_hooks_see_every_step():
+    model, calls = twins(causal_model())[0], []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: calls.append(m)):
+        model.generate(TOKENS[:1], min_new_tokens=4, max_new_tokens=4)
+    assert calls.count(model.lm_head) == 4
+
+
 def test_threads_that_start_together_trace_once_inside_a_wrapper(traces):
     eager = twins(causal_model())[1]
     wrapper = bl.compile(torch.nn.ModuleList([copy.deepcopy(eager)]))
@@ -182,6 +219,36 @@ def test_other_changes_are_traced_anew(traces, monkeypatch):
     for scale[0] in (2, 3):  # only Dynamo would see this change
         assert error(*(model(TOKENS).pooler_output for model in models)) < 1e-3
     assert traces()[0] == len(changes)
+
+
+def test_patched_functions_are_left_to_dynamo(monkeypatch):
+    from transformers.models.bert import modeling_bert
+
+    def patched(*_):
+        raise AssertionError
+
+    model, attention = bert(), modeling_bert.ALL_ATTENTION_FUNCTIONS
+    call = DirectCall(
+        model, TransformersDecoding().registries(), lambda _: None, 1, generates=False
+    )
+    for namespace, name in (
+        (modeling_bert, "apply_chunking_to_forward"),
+        (modeling_bert.BertLayer, "feed_forward_chunk"),
+        (torch.nn.functional, "scaled_dot_product_attention"),
+        (attention._global_mapping, "sdpa"),
+        (attention._local_mapping, "sdpa"),
+    ):
+        assert call(TOKENS) is not None
+        with monkeypatch.context() as patch:
+            replace = patch.setitem if isinstance(namespace, dict) else patch.setattr
+            replace(namespace, name, patched)
+            assert call(TOKENS) is None
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_transforms_see_every_operator():
+    models, states = twins(bert()), torch.randn(3, 2, 6, 64)
+    assert torch.equal(*(torch.vmap(lambda x, m=m: m(inputs_embeds=x)[0])(states) for m in models))
 
 
 def test_images_come_back_contiguous(traces):

@@ -8,8 +8,10 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from bitlathe.graph.watching import note_call
+from bitlathe.ops._operands import is_observed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,6 +23,9 @@ class Library(Protocol):
 
     def entry_points(self, model: nn.Module) -> Iterable[nn.Module]:
         """Its models within any model that `generate()` calls by themselves."""
+
+    def registries(self) -> list[dict[str, Any]]:
+        """Where its models look functions up by name, and users can add their own."""
 
     def adopt(self, module: nn.Module) -> bool:
         """Whether this model of its own generates tokens."""
@@ -63,6 +68,17 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
+def _needs_each_operator() -> bool:
+    """Whether something outside the model follows or alters what it does, which a plan hides."""
+    return (
+        torch.compiler.is_dynamo_compiling()  # as a part of a larger model
+        or torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or is_observed()
+        or bool(_global_forward_hooks or _global_forward_pre_hooks)
+    )
+
+
 class _CompiledCall:
     def __init__(self, module: nn.Module) -> None:
         from bitlathe.graph.backend import backend  # Dynamo takes a second to import
@@ -74,7 +90,9 @@ class _CompiledCall:
         self._decoding = library if generates else None
         self._run: Callable[..., Any] = self._through_dynamo
         if library is not None:
-            self._run = DirectCall(module, self._run, _MOST_GRAPHS, generates=generates)
+            self._run = DirectCall(
+                module, library.registries(), self._run, _MOST_GRAPHS, generates=generates
+            )
         # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
         own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
         lower = partial(backend, grows_caches=generates)
@@ -87,8 +105,7 @@ class _CompiledCall:
         }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_traced = torch.compiler.is_dynamo_compiling()  # as a part of a larger model
-        if is_traced or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        if _needs_each_operator():
             return self._module._call_impl(*args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):
             return self._module._call_impl(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Compiling a library's model without TorchDynamo, which takes four times as long to read it.
 
 That is sound where the code is known to depend on nothing but the modules' attributes and the
-arguments, so those are all that a call has to check.
+arguments, so a call has only to check those, and that nobody has replaced a part of the code.
 """
 
 import sys
@@ -60,9 +60,16 @@ class DirectCall:
     """Calls the model's plans, or else `fallback`."""
 
     def __init__(
-        self, model: nn.Module, fallback: Caller, most_graphs: int, *, generates: bool
+        self,
+        model: nn.Module,
+        registries: list[dict[str, Any]],
+        fallback: Caller,
+        most_graphs: int,
+        *,
+        generates: bool,
     ) -> None:
-        self._model, self._fallback, self._generates = model, fallback, generates
+        self._model, self._registries = model, registries
+        self._fallback, self._generates = fallback, generates
         self._graphs, self._most_graphs, self._has_given_up = 0, most_graphs, False
         self._by_model: dict[Hashable, dict[Hashable, _Family]] = {}
         self._seen: tuple[Snapshot, dict[Hashable, _Family]] | None = None
@@ -94,7 +101,7 @@ class DirectCall:
 
     def _look(self) -> tuple[Snapshot, dict[Hashable, _Family]]:
         if self._seen is None or not self._seen[0].is_current():
-            model = Snapshot(self._model)
+            model = Snapshot(self._model, self._registries)
             self._seen = model, self._by_model.setdefault(model.kind, {})
             self._has_given_up |= len(self._by_model) > _MOST_STATES
             if model.objection:

@@ -14,7 +14,7 @@ from bitlathe.graph.outlines import ForeignError, Form, Outline
 
 
 class Inputs:
-    """Calls of one `kind` differ only in their `sizes`: each integer, and each tensor's axes."""
+    """Calls of one `kind` differ only in their `sizes`: objects' counts and tensors' axes."""
 
     def __init__(self, form: Form, outline: Outline) -> None:
         self.form, self.leaves, self.holders = form, outline.leaves, outline.holders

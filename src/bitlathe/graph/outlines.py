@@ -5,8 +5,9 @@ That is only known of the code of a few libraries, so anything else is refused a
 """
 
 import re
+import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
@@ -20,6 +21,9 @@ Form = tuple[Any, ...]  # one of these kinds, and then what that kind needs
 _LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN = range(5)
 
 _LIBRARIES = {"torch", "bitlathe", "transformers", "kernels", "peft"}
+# The libraries' own modules import functions from these, so such a function is no user's patch.
+_IMPORTED = {*_LIBRARIES, *sys.stdlib_module_names, "typing_extensions", "scipy", "torchvision"}
+_IMPORTED |= {"accelerate", "huggingface_hub", "safetensors"}
 _CONSTANTS = {NoneType, bool, int, float, str, bytes, range, re.Pattern, torch.dtype, torch.device}
 _CONTAINERS = {tuple, list, set, dict, OrderedDict}
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, partial)
@@ -40,10 +44,13 @@ class Outline:
     """
 
     def __init__(self, *, with_integers: bool = False) -> None:
-        """Tensors are leaves, and integers are too if asked."""
+        """Tensors and open sizes are leaves. If asked, so are the counts that objects keep.
+
+        A bare integer never is: code asks `isinstance(x, int)` of those, which an open size fails.
+        """
         self.leaves: list[Any] = []
         self.holders: list[Any] = []
-        self._integers = (int, torch.SymInt) if with_integers else ()
+        self._with_integers = with_integers
         self._numbers: dict[int, int] = {}
         self._visited: set[int] = set()
 
@@ -51,9 +58,9 @@ class Outline:
         self._visited.clear()
         return self._form(value)
 
-    def _form(self, value: Any) -> Form:
+    def _form(self, value: Any, *, is_field: bool = False) -> Form:
         kind = type(value)
-        if kind in self._integers:
+        if kind is torch.SymInt or (kind is int and is_field and self._with_integers):
             self.leaves.append(value)
             return _LEAF, len(self.leaves) - 1
         if kind in _CONSTANTS or isinstance(value, Enum):
@@ -76,7 +83,7 @@ class Outline:
         self._visited.add(number)
         keys = tuple(value) if isinstance(value, dict) else None
         items = value.values() if keys else value if isinstance(value, list | set) else ()
-        named = tuple(fields), self._forms(fields.values())
+        named = tuple(fields), tuple(self._form(x, is_field=True) for x in fields.values())
         return _HOLDER, number, kind, keys, self._forms(items), *named
 
     def _forms(self, values: Iterable[Any]) -> tuple[Form, ...]:
@@ -123,6 +130,19 @@ def built(form: Form, leaves: Sequence[Any], holders: Sequence[Any] = ()) -> Any
     return build(form)
 
 
+def functions_in(namespace: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Those of a class, a Python module or a registry, where users put their own in as patches."""
+    functions = tuple(
+        value
+        for name, value in list(namespace.items())
+        # Dynamo leaves its own among the globals of code that it has read.
+        if isinstance(value, FunctionType | MethodType | partial) and not name.startswith("__")
+    )
+    for function in functions:
+        _require_library(function, _IMPORTED)
+    return functions
+
+
 def _fields_of(value: Any) -> dict[str, Any]:
     if not hasattr(value, "__dict__"):
         raise ForeignError(f"it cannot see into a {type(value).__name__}")
@@ -133,10 +153,10 @@ def _fields_of(value: Any) -> dict[str, Any]:
     return {n: x for n, x in fields if n not in _UNREAD and type(x) is not _WrappedHook}
 
 
-def _require_library(code: Any) -> None:
+def _require_library(code: Any, libraries: set[str] = _LIBRARIES) -> None:
     while isinstance(code, partial | MethodType):
         code = code.func if isinstance(code, partial) else code.__func__
     # `functools.wraps` lends a function the module of the one that it wraps, but not the globals.
     for module in (code.__module__, getattr(code, "__globals__", {}).get("__name__", "torch")):
-        if str(module).partition(".")[0] not in _LIBRARIES:
+        if str(module).partition(".")[0] not in libraries:
             raise ForeignError(f"{getattr(code, '__qualname__', code)} comes from {module}")

@@ -1,16 +1,16 @@
 """Noticing that a model has changed, in far less time than it takes to look through it."""
 
+import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
 from torch._C._dynamo.guards import dict_version
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from bitlathe.graph.outlines import ForeignError, Outline
+from bitlathe.graph.outlines import ForeignError, Outline, functions_in
 from bitlathe.nn._weight import QuantizedWeight
 
 _END = (object(),)
@@ -20,11 +20,10 @@ _metadata = attrgetter("dtype", "shape", "is_cpu")
 class Snapshot:
     """A model's form and weights. Snapshots of one `kind` can share their plans."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, registries: list[dict[str, Any]]) -> None:
         outline = Outline()
         self.objection: str | None = None  # to tracing it directly
         try:
-            outline.form_of((_global_forward_hooks, _global_forward_pre_hooks))
             self.form = outline.form_of(model)
         except ForeignError as error:
             self.objection, self.form = str(error), ()
@@ -33,14 +32,21 @@ class Snapshot:
         self._plain = [x for x in self.weights if not isinstance(x, QuantizedWeight)]
         self._modules = [x for x in outline.holders if isinstance(x, nn.Module)]
         self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
-        self._contents, self._outside = _Contents([*outline.holders, *packed]), self._outside_now()
+        homes = dict.fromkeys([nn.functional, *(sys.modules[x.__module__] for x in self._classes)])
+        owners = [*self._classes, *homes]
+        try:
+            functions = tuple(map(functions_in, [*map(vars, owners), *registries]))
+        except ForeignError as error:
+            self.objection, functions = str(error), ()
+        self._contents = _Contents([*outline.holders, *packed, *owners, *registries])
+        self._outside = self._outside_now()
         formats = tuple(
             (x.__tensor_flatten__()[1], x._packed.is_cpu)
             if isinstance(x, QuantizedWeight)
             else None
             for x in self.weights
         )
-        self.kind: Hashable = self.form, self._outside, formats
+        self.kind: Hashable = self.form, self._outside, formats, functions
 
     def is_current(self) -> bool:
         """Whether nothing has changed but, perhaps, the values within weights."""
@@ -67,7 +73,8 @@ class _Contents:
         containers += [vars(x) for x in holders if type(x) not in (dict, OrderedDict, list, set)]
         self._empty = [x for x in containers if not x]
         self._dicts = [x for x in containers if x and isinstance(x, dict)]
-        self._others = [x for x in containers if x and not isinstance(x, dict)]
+        others = (x for x in containers if x and not isinstance(x, dict))
+        self._others = [x.values() if isinstance(x, Mapping) else x for x in others]  # of a class
         self._versions = list(map(dict_version, self._dicts))
         self._in_dicts, self._in_others = list(self._values()), list(chain(*self._others, _END))
 

@@ -11,6 +11,11 @@ from torch import Tensor, nn
 from bitlathe.graph.caches import POSITIONS, extended, strides_for
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
+_INTERFACES = {
+    "ALL_ATTENTION_FUNCTIONS": "modeling_utils",
+    "ALL_MASK_ATTENTION_FUNCTIONS": "masking_utils",
+    "ALL_EXPERTS_FUNCTIONS": "integrations.moe",
+}
 
 
 class TransformersDecoding:
@@ -25,6 +30,13 @@ class TransformersDecoding:
             if module.config.is_encoder_decoder:
                 yield module.get_encoder()
 
+    def registries(self) -> list[dict[str, Any]]:
+        interfaces = [
+            getattr(import_module(f"transformers.{module}"), name)
+            for name, module in _INTERFACES.items()
+        ]
+        return [table for x in interfaces for table in (x._global_mapping, x._local_mapping)]
+
     def adopt(self, module: Any) -> bool:
         if generates := bool(module.can_generate()):
             import_module("bitlathe.integrations.generation")  # which joins `generate()`
@@ -34,10 +46,16 @@ class TransformersDecoding:
         layers = _filled_layers(keywords)
         if layers is None:
             return True
+        tokens = keywords.get("input_ids", keywords.get("decoder_input_ids"))
+        length = tokens.shape[-1] if isinstance(tokens, Tensor) else None
+        # Each number would need a graph of its own, and assisted generation asks for many.
+        if type(kept := keywords.get("logits_to_keep")) is int and kept > 1:
+            if kept != length:
+                return False
+            keywords["logits_to_keep"] = 0  # all
         # A length of one would need a graph of its own, for one step.
         if not layers:
-            tokens = keywords.get("input_ids", keywords.get("decoder_input_ids"))
-            return not isinstance(tokens, Tensor) or tokens.shape[-1] != 1
+            return length != 1
         first = layers[0].keys
         if first.shape[POSITIONS] == 1:
             return False

@@ -18,7 +18,8 @@ import transformers
 from torch import Tensor, nn
 
 from bitlathe.graph.compiled import is_compiled
-from bitlathe.graph.watching import Watch, watching
+from bitlathe.graph.watching import ModelCall, Watch, watching
+from bitlathe.integrations.decoding import cache_in
 from bitlathe.integrations.stepping import Array, Stepper
 
 _Mixin: Any = transformers.GenerationMixin
@@ -41,7 +42,7 @@ def _sample(
     if not is_compiled(self) or synced_gpus or not _is_plain(self, config):
         return theirs(stopping_criteria, config, synced_gpus, streamer)
     with watching() as watch:
-        handover = _Handover(stopping_criteria, self, watch)
+        handover = _Handover(stopping_criteria, self, cache_in(keywords), watch)
         result = theirs(handover, config, False, None if streamer is None else _Unending(streamer))
     if handover.stepper is not None:
         with handover.stepper:
@@ -63,20 +64,24 @@ def _is_plain(model: Any, config: Any) -> bool:
 class _Handover(transformers.StoppingCriteriaList):  # type: ignore[misc]
     """The user's criteria, which also stop the loop once there is a step to go on from."""
 
-    def __init__(self, criteria: Any, model: nn.Module, watch: Watch) -> None:
+    def __init__(self, criteria: Any, model: nn.Module, cache: Any, watch: Watch) -> None:
         super().__init__(criteria)
-        self._model, self._watch = model, watch
+        self._model, self._cache, self._watch = model, cache, watch
         self.stepper: Stepper | None = None
         self.finished = torch.tensor(False)
 
     def __call__(self, input_ids: Any, scores: Any, **options: Any) -> Any:
         self.finished = self.finished | super().__call__(input_ids, scores, **options)
         step, self._watch.last = self._watch.last, None
-        goes_on = step is not None and step.model is self._model and not self.finished.all()
-        if step is not None and goes_on and Stepper.suits(step.keywords):
+        if step is not None and not self.finished.all() and self._can_continue(step):
             self.stepper = Stepper(step)
             return torch.ones_like(self.finished)
         return self.finished
+
+    def _can_continue(self, step: ModelCall) -> bool:
+        # A processor may have called the model too, with a cache of its own.
+        is_ours = step.model is self._model and cache_in(step.keywords) is self._cache
+        return is_ours and Stepper.suits(step.keywords)
 
 
 class _Unending:
