@@ -120,3 +120,11 @@ def test_a_rotation_is_the_kronecker_power_that_fits(columns, run):
         while len(matrix) < run:
             matrix = torch.kron(matrix, factor)
         torch.testing.assert_close(rotation.apply(torch.eye(run)), matrix / run**0.5)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int5"])
+def test_packing_in_bands_gives_the_same_bytes(scheme, monkeypatch):
+    weight = torch.randn(2, 53, 40)
+    whole = bl.QWeight.from_float(weight, scheme)
+    monkeypatch.setattr("bitlathe.formats.panels._PACKED_AT_ONCE", 1)
+    assert torch.equal(bl.QWeight.from_float(weight, scheme)._buffer, whole._buffer)

@@ -31,6 +31,8 @@ QUAD = 4
 QUADS = BLOCK // QUAD
 LINE = PANEL * QUAD
 
+_PACKED_AT_ONCE = 1 << 19  # codes; freeing larger temporaries leaves holes in the heap
+
 
 @dataclass(frozen=True)
 class Plane:
@@ -117,16 +119,10 @@ class Panels:
         lines, scaling = self._sections(buffer)
         spare_rows = self.panels * PANEL - self.rows
 
-        filler = self.format.zero_code * self.format.bounded  # code 0 would break the bound
-        spare = 0, self.blocks * BLOCK - self.columns, 0, spare_rows
-        codes = pad(coded.codes, spare, value=filler)
-        codes = codes.reshape(self.matrices, self.panels, PANEL, self.blocks, BLOCK)
-        for plane in planes(self.format.number.bits):
-            bits = codes if self.format.number.bits == plane.width else codes >> plane.low
-            quads = (bits.to(torch.uint8) & plane.mask).contiguous().view(torch.int32)
-            own, sharing = lines[..., plane.low : plane.low + plane.width], 8 // plane.width
-            for turn in range(sharing):
-                own |= quads[..., turn::sharing] << turn * plane.width
+        codes = coded.codes.reshape(self.matrices, self.rows, self.columns)
+        step = max(1, _PACKED_AT_ONCE // (self.matrices * PANEL * self.columns))
+        for band, own in zip(codes.split(step * PANEL, 1), lines.split(step, 1), strict=True):
+            self._pack_rows(band, own)
 
         spare_groups = self.groups - coded.scaling.shape[-2]
         padded = pad(coded.scaling, (0, 0, 0, spare_groups, 0, spare_rows))
@@ -163,6 +159,18 @@ class Panels:
             padded = section.view(dtype)[..., : math.prod(shape)].unflatten(-1, shape)
             views[name] = padded[..., : unpadded[name].shape[-1]]
         return views
+
+    def _pack_rows(self, codes: Tensor, lines: Tensor) -> None:
+        """Into these panels' part of the first section, which is still zeros."""
+        filler = self.format.zero_code * self.format.bounded  # code 0 would break the bound
+        spare = 0, self.blocks * BLOCK - self.columns, 0, -codes.shape[1] % PANEL
+        codes = pad(codes, spare, value=filler).reshape(*lines.shape[:4], BLOCK)
+        for plane in planes(self.format.number.bits):
+            bits = codes if self.format.number.bits == plane.width else codes >> plane.low
+            quads = (bits.to(torch.uint8) & plane.mask).contiguous().view(torch.int32)
+            own, sharing = lines[..., plane.low : plane.low + plane.width], 8 // plane.width
+            for turn in range(sharing):
+                own |= quads[..., turn::sharing] << turn * plane.width
 
     def _unpack_rows(self, lines: Tensor, scaling: Tensor) -> tuple[Tensor, Tensor]:
         """From parts of the two sections to codes and scaling, with one axis for all rows."""
