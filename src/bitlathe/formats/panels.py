@@ -1,7 +1,9 @@
 """The layout of a quantized weight in memory: one for every target and route.
 
 A matrix is cut into *panels* of 16 rows and each panel into *blocks* of 32 columns, both padded
-with zeros. A block is a run of 64-byte *lines*. A line gives each of the 16 rows one 32-bit lane
+with code 0, or level 0 in a bounded format.
+
+A block is a run of 64-byte *lines*. A line gives each of the 16 rows one 32-bit lane
 with four consecutive columns (a *quad*) in its bytes. That is the operand of the byte dot products
 of x86 and Arm, and since a lane is an output, no kernel ever sums across a vector.
 
@@ -60,6 +62,12 @@ def planes(bits: int) -> tuple[Plane, ...]:
 def extra_bytes(extra: Extra) -> int:
     """Generated code calls this too, with its own values in the shape."""
     return (math.prod(extra.shape) * extra.dtype.itemsize + (LINE - 1)) & -LINE
+
+
+def extra_offset(extras: dict[str, Extra], name: str) -> int:
+    """In bytes from the first extra. Generated code calls this too."""
+    earlier = list(extras.values())[: list(extras).index(name)]
+    return sum(map(extra_bytes, earlier))
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
 from bitlathe.formats.canonical import Header
-from bitlathe.formats.panels import Panels, extra_bytes
+from bitlathe.formats.panels import Panels, extra_offset
 from bitlathe.graph.lowering import reductions
 from bitlathe.graph.lowering.layers import copied, dense_bias, weight_of
 from bitlathe.graph.lowering.pointwise import F32
@@ -81,8 +80,7 @@ def _problem(x: View, header: Header, settings: Settings, is_planar: bool) -> Co
 
 def _input_range(weight: Weight) -> View:
     layout, packed = Panels(weight.header.format, weight.header.shape), weight.packed
-    earlier = (layout.extras[x] for x in takewhile("input_range".__ne__, layout.extras))
-    start = packed.offset + layout.extras_start + sum(map(extra_bytes, earlier))
+    start = packed.offset + layout.extras_start + extra_offset(layout.extras, "input_range")
     return View(packed.buffer, F32, (2,), (1,), start // F32.itemsize)
 
 

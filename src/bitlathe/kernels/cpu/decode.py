@@ -8,7 +8,7 @@ from typing import Any
 
 from bitlathe.formats.codebook import RAMPS
 from bitlathe.formats.image import Image
-from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD, QUADS, extra_bytes, planes
+from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD, QUADS, extra_offset, planes
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div, round_up
@@ -116,9 +116,7 @@ class PackedMatrix:
         """The start of one of the format's extras, whose rows and columns are padded."""
         sides: Any = self.panels * PANEL, self.padded_columns
         extras, start = self.format.extras(*sides), self._scaling(self.panels).view(U8)
-        for earlier in list(extras)[: list(extras).index(name)]:
-            start += extra_bytes(extras[earlier])
-        return start.view(TYPE_OF[extras[name].dtype])
+        return (start + extra_offset(extras, name)).view(TYPE_OF[extras[name].dtype])
 
     def strip(self, panel: Value, first_row: Index, lanes: int) -> Strip:
         lines = self.start + panel * self.panel_bytes + first_row * QUAD
