@@ -8,15 +8,14 @@ A mark on the storage lets only its longest cache grow, so no tensor ever sees i
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from bitlathe.compat.torch import alias
 
 POSITIONS = 2
 POSITIONS_FIRST = (2, 0, 1, 3)
 
 _SPARE_POSITIONS = 256  # memory that is never touched costs nothing
-# A tensor on the same storage that is no view: it is cheap to make, and Dynamo tracks no base.
-alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def strides_for(shape: Sequence[int]) -> tuple[int, ...]:

@@ -12,8 +12,8 @@ import sympy
 import torch
 from torch import Tensor
 
+from bitlathe.compat.torch import alias
 from bitlathe.graph.arena import Arena, place
-from bitlathe.graph.caches import alias
 from bitlathe.graph.sizes import Size, size_of
 from bitlathe.graph.steps import FAULT, Slot
 from bitlathe.graph.views import COUNTER, Buffer, View

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _WrappedHook
+
+from bitlathe.compat.torch import BoundHook
 
 Form = tuple[Any, ...]  # one of these kinds, and then what that kind needs
 _LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN = range(5)
@@ -150,7 +151,7 @@ def _fields_of(value: Any) -> dict[str, Any]:
         return dict(vars(value))
     _require_library(type(value).forward)  # someone may have replaced it
     fields = vars(value).items()
-    return {n: x for n, x in fields if n not in _UNREAD and type(x) is not _WrappedHook}
+    return {n: x for n, x in fields if n not in _UNREAD and type(x) is not BoundHook}
 
 
 def _require_library(code: Any, libraries: set[str] = _LIBRARIES) -> None:

@@ -16,9 +16,8 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
 from torch.nn import Parameter
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from bitlathe.compat.torch import TorchDispatchMode, tree_leaves
 from bitlathe.graph.layouts import preferred_layout
 from bitlathe.graph.nodes import Call, Graph, Node
 from bitlathe.graph.sizes import SYMBOLIC, size_of

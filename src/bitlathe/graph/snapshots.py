@@ -8,8 +8,8 @@ from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C._dynamo.guards import dict_version
 
+from bitlathe.compat.torch import dict_version
 from bitlathe.graph.outlines import ForeignError, Outline, functions_in
 from bitlathe.nn._weight import QuantizedWeight
 

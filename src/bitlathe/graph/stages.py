@@ -6,12 +6,11 @@ from itertools import accumulate, groupby
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from bitlathe.compat.torch import alias, tree_leaves
 from bitlathe.dispatch import Choice
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.names import dtype_name
-from bitlathe.graph.caches import alias
 from bitlathe.graph.memory import Frame, Memory
 from bitlathe.graph.nodes import Call, views_in
 from bitlathe.graph.steps import FAULT, Slot, Step, named

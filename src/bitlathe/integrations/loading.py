@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _WrappedHook
 
+from bitlathe.compat.torch import BoundHook
 from bitlathe.formats.scheme import Scheme
 from bitlathe.models.checkpoints.loading import note_stored_floats, read_site
 from bitlathe.models.checkpoints.sharding import Sharding
@@ -97,7 +97,7 @@ class Loading:
 
 def correct_footprint(model: nn.Module) -> None:
     """The libraries multiply a weight's elements by the size of the float type it stands for."""
-    vars(model)["get_memory_footprint"] = _WrappedHook(_footprint, model)
+    vars(model)["get_memory_footprint"] = BoundHook(_footprint, model)
 
 
 def _footprint(model: nn.Module, return_buffers: bool = True) -> int:

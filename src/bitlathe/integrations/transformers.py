@@ -113,7 +113,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
                 "bitlathe.load(folder, device_mesh=mesh)"
             )
         model._resolve_parallel_plans = lambda _: ({}, {}, {})
-        device = torch._C._get_accelerator().type
+        device = (torch.accelerator.current_accelerator() or torch.device("cpu")).type
         return init_device_mesh("cpu" if device == "mps" else device, (ranks,))  # mps has no mesh
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:

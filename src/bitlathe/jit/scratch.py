@@ -5,6 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
+from bitlathe.compat.torch import unobserved
 from bitlathe.jit.sizes import CACHE_LINE, round_up
 
 ALIGNMENT = CACHE_LINE
@@ -26,8 +27,7 @@ def scratch(size: int) -> tuple[int, int, Tensor | None]:
     """At least `size` aligned bytes, as (size, address, owner). Hold the owner during the call."""
     block = _kept.block
     if size > block[0]:
-        with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():  # real memory, always
-            owner = torch.empty(size, dtype=torch.uint8, device="cpu")
+        owner = unobserved(lambda: torch.empty(size, dtype=torch.uint8, device="cpu"))
         block = (size, owner.data_ptr(), owner)
         if size <= _KEPT_BYTES:
             _kept.block = block

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 
+from bitlathe.compat.torch import unobserved
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.launch import Program
@@ -78,8 +79,8 @@ def _results(target: Target, names: list[str], vector_bits: int) -> np.ndarray:
     out = np.zeros((len(names), _BYTES), dtype=np.uint8)
     generator = partial(_generate, names, vector_bits)
     program = Program.compile(target, {"self_check": generator})
-    with torch._C._DisableTorchDispatch():  # as tensors, like all that a kernel is given
-        tensors = torch.from_numpy(samples), torch.from_numpy(out)
+    # As tensors, like all that a kernel is given.
+    tensors = unobserved(lambda: (torch.from_numpy(samples), torch.from_numpy(out)))
     program(_ARGUMENTS.pack(*(tensor.data_ptr() for tensor in tensors)), 1)
     return out
 

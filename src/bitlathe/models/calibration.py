@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from bitlathe.compat.torch import autocast_off, tree_leaves
 from bitlathe.fit.inputs import Inputs, bytes_for
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.models.sites import Site
@@ -75,7 +75,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         if any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in model.modules()):
             stack.enter_context(FusedRecurrence())
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(autocast_off())
         stack.enter_context(torch.no_grad())
         yield
 

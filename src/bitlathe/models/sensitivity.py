@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from bitlathe.compat.torch import tree_leaves
 from bitlathe.models.calibration import Batch, call, evaluating
 from bitlathe.models.sites import Site
 

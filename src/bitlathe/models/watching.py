@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from bitlathe.compat.torch import TorchDispatchMode
 from bitlathe.nn._weight import Arrangement
 from bitlathe.ops._recurrent_operator import RECURRENT_OP, multiplied_rows
 

@@ -6,10 +6,10 @@ and they would decode every weight, so they are spelled out here.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bitlathe.compat.torch import FUSED_ATTENTION, FUSED_ENCODER_LAYER
 from bitlathe.nn._weight import handles_function
 
 
@@ -22,7 +22,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options:
     return functional.multi_head_attention_forward(q, k, v, *args, **options)
 
 
-@handles_function(torch._native_multi_head_attention)
+@handles_function(FUSED_ATTENTION)
 def _fused_attention(
     query: Tensor,
     key: Tensor,
@@ -54,7 +54,7 @@ def _fused_attention(
     return out.transpose(0, 1).contiguous(), weights
 
 
-@handles_function(torch._transformer_encoder_layer_fwd)
+@handles_function(FUSED_ENCODER_LAYER)
 def _fused_encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Any:
     if x.is_nested or len(arguments) != 17:
         return NotImplemented

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _WrappedHook
 
+from bitlathe.compat.torch import BoundHook
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, quantize_weight, weight_from_bytes
 from bitlathe.ops._qweight import QWeight
 
@@ -21,7 +21,7 @@ def add_hooks(module: nn.Module) -> None:
     if _write_bytes not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_write_bytes)
         module.register_load_state_dict_pre_hook(_read_bytes)
-        vars(module)["_apply"] = _WrappedHook(_apply, module)  # weakly bound, and can be copied
+        vars(module)["_apply"] = BoundHook(_apply, module)  # weakly bound, and can be copied
 
 
 def remove_hooks(module: nn.Module) -> None:

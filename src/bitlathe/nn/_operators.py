@@ -20,7 +20,7 @@ from bitlathe.ops._grouped import GROUPED_LINEAR_OP, grouped_linear
 from bitlathe.ops._operands import is_observed, is_plain
 
 aten = torch.ops.aten
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _OPERATORS: dict[tuple[object, ...], Handler] = {}
 # By name, since they exist only once their library is imported.
 _SYNONYMS = {"transformers::grouped_mm_fallback": aten._grouped_mm.default}

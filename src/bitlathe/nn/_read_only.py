@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from bitlathe.compat.torch import NO_TORCH_FUNCTION, tree_leaves, tree_map_only, wrapper_subclass
 
 
 def refuse_write(*_: object) -> NoReturn:
@@ -52,7 +53,7 @@ class ReadOnly(Tensor):
 
     def __new__(cls, values: Tensor) -> "ReadOnly":
         with torch.inference_mode(False):
-            return Tensor._make_wrapper_subclass(
+            return wrapper_subclass(
                 cls,
                 values.shape,
                 values.stride(),
@@ -77,7 +78,7 @@ class ReadOnly(Tensor):
         return self._decoded.clone()
 
     numpy, tolist, __array__, __dlpack__ = READERS.values()
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

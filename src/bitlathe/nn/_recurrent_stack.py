@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from bitlathe.compat.torch import is_any_autocast_enabled
 from bitlathe.kernels.cells import CELLS
 from bitlathe.nn._functions import AS_STORED, is_matrix
 from bitlathe.nn._weight import FUNCTIONS
@@ -47,7 +48,7 @@ def run_layer(
         tensors = [autocast(x), *map(autocast, states), *data, *biases]
         return RECURRENT_OP(tensors, batch_sizes, cell, "\n".join(descriptions), reverse)  # type: ignore[no-any-return]
     weights = [w._qweight if is_matrix(w, AS_STORED) else w.contiguous() for w in matrices]
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         x, states = autocast(x), [autocast(state) for state in states]
     elif not x.dtype == states[0].dtype == states[-1].dtype == weights[0].dtype:
         raise ValueError(

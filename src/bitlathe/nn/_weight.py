@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from bitlathe.compat.torch import has_dispatch_mode, wrapper_subclass
 from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.canonical import Header, read_header
 from bitlathe.formats.scheme import Scheme
@@ -78,7 +79,7 @@ class QuantizedWeight(Tensor):
         cls, qweight: QWeight, arrangement: Arrangement, error: float | None = None
     ) -> "QuantizedWeight":
         with torch.inference_mode(False):  # it must serve inside that mode and outside
-            return Tensor._make_wrapper_subclass(
+            return wrapper_subclass(
                 cls, arrangement.shape, dtype=qweight.dtype, device=qweight.device
             )
 
@@ -121,7 +122,7 @@ class QuantizedWeight(Tensor):
             entries = self._packed.view(count, -1)[start : stop or start + 1]
             shape = tuple(rest) if stop is None else (stop - start, *rest)
             part = QWeight(replace(self._qweight._header, shape=shape), entries.flatten())
-            if type(entries) is Tensor and not torch._C._len_torch_dispatch_stack():
+            if type(entries) is Tensor and not has_dispatch_mode():
                 self._parts[start, stop] = part  # a tracer must see the slice made every time
         return part
 
@@ -164,7 +165,7 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             if func in FUNCTIONS:
                 result = FUNCTIONS[func](*args, **kwargs)
                 if result is not NotImplemented:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined,unused-ignore]
 from torch.compiler import is_dynamo_compiling
 
+from bitlathe.compat.torch import empty_strided_cpu, is_func_transform_active
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.qtypes import CodeType, Grid
@@ -86,7 +85,7 @@ def _allocator(
         shape, output = output.stored_shape(shape), output.stored_dtype
     if unseen and device.type == "cpu":  # Inductor's allocator skips torch's parser and dispatcher
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return partial(_empty_strided_cpu, tuple(shape), strides, output)
+        return partial(empty_strided_cpu, tuple(shape), strides, output)
     return partial(torch.empty, shape, dtype=output, device=device)
 
 
@@ -127,7 +126,7 @@ def apply(mode: str, inputs: Sequence[Array], output: Grid | torch.dtype) -> Arr
     grid, element = (output, output.codes) if isinstance(output, Grid) else (None, output)
     stored, shapes, own = zip(*inputs, strict=True)
     grids = () if element == torch.bool else (*own, grid)
-    if is_dynamo_compiling() or _are_functorch_transforms_active():  # neither likes an `out`
+    if is_dynamo_compiling() or is_func_transform_active():  # neither likes an `out`
         result = evaluate(mode, shapes, stored, grids).contiguous()
         result = result.to(element) if isinstance(element, torch.dtype) else result
         return Array(result, torch.broadcast_shapes(*shapes), grid)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
+from bitlathe.compat.torch import is_any_autocast_enabled
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.formats.filters import as_filter
 from bitlathe.kernels.problems.conv import ConvKernel, ConvProblem
@@ -39,7 +39,7 @@ def convolution(x: Tensor, weight: QWeight, bias: Tensor | None, settings: Setti
     """`weight` is the matrix of `formats/filters.py`. Gradients reach `x` and the bias."""
     if (
         is_dynamo_compiling()
-        or _is_any_autocast_enabled()
+        or is_any_autocast_enabled()
         or is_observed()
         or not (x.dim() == len(settings.taps) + 2 and is_plain(x, _CHANNELS_LAST.get(x.dim())))
         or not (bias is None or (is_plain(bias) and bias.dtype is x.dtype))

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
+from bitlathe.compat.torch import is_any_autocast_enabled
 from bitlathe.dispatch import ISA_LIMIT, RECORDING, Choice, record
 from bitlathe.kernels.problems.linear import MANY_ROWS, LinearCall, LinearProblem
 from bitlathe.kernels.tables.linear import LINEAR, settle_route
@@ -43,7 +43,7 @@ def linear(x: Tensor, weight: QWeight, bias: Tensor | None = None) -> Tensor:
         and type(weight) is QWeight
         and is_plain(x)
         and (bias is None or (is_plain(bias) and bias.dtype is x.dtype))
-        and not (_is_any_autocast_enabled() or is_observed())
+        and not (is_any_autocast_enabled() or is_observed())
     ):
         if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return _run_recorded(x, weight, bias)

@@ -9,8 +9,8 @@ from operator import call
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
+from bitlathe.compat.torch import layout_check
 from bitlathe.dispatch import ISA_LIMIT
 from bitlathe.ops._operands import PLAIN_CLASSES, has_address, is_observed
 
@@ -43,13 +43,8 @@ class Memo(Generic[T]):
         if len(self._kept) >= _MOST_KEYS:
             self.clear()
         key = options, len(tensors), tensors[0].numel(), ISA_LIMIT.get()
-        kept = [([*map(_guard, tensors)], prepared), *self._kept.get(key, ())]
+        kept = [([*map(layout_check, tensors)], prepared), *self._kept.get(key, ())]
         self._kept[key] = kept[:_LAYOUTS_PER_KEY]
 
     def clear(self) -> None:
         self._kept.clear()
-
-
-def _guard(tensor: Tensor) -> Callable[[Tensor], bool]:
-    guards: Any = TensorGuards  # torch's stub lacks the tensors
-    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]

@@ -2,14 +2,15 @@
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _functorch,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.nn import Parameter
+
+from bitlathe.compat.torch import (
+    has_dispatch_mode,
+    is_forward_ad_active,
+    is_func_grad_active,
+    is_func_transform_active,
+    is_jit_tracing,
+)
 
 PLAIN_CLASSES = (Tensor, Parameter)
 
@@ -38,17 +39,16 @@ def is_plain(tensor: Tensor, order: torch.memory_format | None = None) -> bool:
 def is_observed() -> bool:
     """Whether a tracer or a transform needs to see every operator."""
     return bool(
-        _len_torch_dispatch_stack()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        has_dispatch_mode()
+        or is_jit_tracing()
+        or is_func_transform_active()
+        or is_forward_ad_active()
     )
 
 
 def is_transformed() -> bool:
     """Whether derivatives are being taken by `torch.func` or in forward mode."""
-    kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
-    return _functorch.TransformType.Grad in kinds or forward_ad._current_level >= 0
+    return is_func_grad_active() or is_forward_ad_active()
 
 
 def require_memory(name: str, tensor: Tensor) -> None:

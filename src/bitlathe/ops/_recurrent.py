@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from bitlathe.compat.torch import is_func_transform_active
 from bitlathe.ops._memo import Memo
 from bitlathe.ops._operands import is_observed, is_plain, is_transformed
 from bitlathe.ops._qweight import QWeight
@@ -29,7 +30,7 @@ def recurrent(operands: Operands) -> Sequence[Tensor]:
     if prepared is None:
         if is_observed() or not all(map(is_plain, tensors)):
             check(operands)
-            if is_transformed() or torch._C._are_functorch_transforms_active():
+            if is_transformed() or is_func_transform_active():
                 return unrolled(operands.in_float())
             settings = operands.batch_sizes, cell.name, descriptions, operands.reverse
             return RECURRENT_OP(tensors, *settings)  # type: ignore[no-any-return]

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
+from bitlathe.compat.torch import tree_leaves
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.panels import Panels, extra_offset
 from bitlathe.graph.lowering import reductions

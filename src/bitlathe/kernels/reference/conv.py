@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from bitlathe.compat.torch import autocast_off
 from bitlathe.formats.filters import as_filter
 from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_PEAK
 from bitlathe.formats.weights import Coded
@@ -91,7 +92,7 @@ def _unrounded(geometry: Geometry, x: Tensor, matrix: Coded) -> Tensor:
 
 def run(problem: ConvProblem, x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor) -> None:
     matrix = problem.layout.unpack(buffer)
-    with torch._C._DisableAutocast():
+    with autocast_off():
         if problem.route.has_zero_point:
             sums = _unrounded(problem.geometry, _on_levels(x, matrix.extras["input_range"]), matrix)
         elif problem.route.largest is None:

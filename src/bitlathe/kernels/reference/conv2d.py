@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bitlathe.compat.torch import autocast_off
 from bitlathe.formats.qtypes import QINT8, Grid
 from bitlathe.kernels.problems.conv import Conv2dKernel, Conv2dProblem, Scales
 from bitlathe.kernels.reference.elementwise import encode
@@ -29,7 +30,7 @@ def convolve(
     padding = [axis.padding for axis in geometry.axes]
     settings = geometry.stride, padding, geometry.dilation, geometry.groups
     image, weight = source.plain_image(x).to(wide), problem.plain_filter(filter).to(wide)
-    with torch._C._DisableAutocast():
+    with autocast_off():
         plain = functional.conv2d(image, weight, None, *settings)
     sums = result.block_image(plain)
     if bias is not None:

@@ -11,8 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
+from bitlathe.compat.torch import (
+    NO_TORCH_FUNCTION,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    wrapper_subclass,
+)
 from bitlathe.models.checkpoints.tensor_files import Stored
 
 aten = torch.ops.aten
@@ -40,7 +46,7 @@ class Deferred(Tensor):
     _held: Callable[[], Tensor]  # the memory that writes go to
 
     def __new__(cls, like: Tensor, reader: _Reader) -> "Deferred":
-        return Tensor._make_wrapper_subclass(
+        return wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
         )
 
@@ -63,7 +69,7 @@ class Deferred(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -130,9 +136,10 @@ def _later(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     placed = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
     try:
-        likes, structure = tree_flatten(_run(func, *tree_map_only(Deferred, _like, (args, placed))))
+        outline = _run(func, *tree_map_only(Deferred, _like, (args, placed)))
     except (NotImplementedError, RuntimeError):  # it needs the values, or is to raise on them
         return None
+    likes = tree_leaves(outline)
     if not all(isinstance(like, Tensor) for like in likes):
         return None
 
@@ -144,7 +151,8 @@ def _later(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             deferred._held = lambda: tree_leaves(func(base(), *args[1:], **kwargs))[index]
         return deferred
 
-    return structure.unflatten([result(index) for index in range(len(likes))])
+    results = map(result, range(len(likes)))
+    return tree_map(lambda _: next(results), outline)
 
 
 def _like(tensor: Tensor) -> Tensor:

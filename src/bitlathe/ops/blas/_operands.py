@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bitlathe.compat.torch import base_of
 from bitlathe.dispatch import UnsupportedError
 from bitlathe.formats.names import dtype_name
 from bitlathe.kernels.problems.blas import Strided
@@ -84,7 +85,7 @@ def operand(name: str, value: object, *, rank: int, written: bool = False) -> St
 def _check_writable(name: str, tensor: Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(f"{name} is written, but outside inference mode it is read-only")
-    base = tensor if tensor._base is None else tensor._base
+    base = base_of(tensor)
     if base.requires_grad and base.is_leaf and torch.is_grad_enabled():
         raise ValueError(f"{name} is written, but it requires a gradient; use torch.no_grad()")
 

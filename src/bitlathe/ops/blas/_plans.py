@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 
+from bitlathe.compat.torch import hidden_from_dynamo
 from bitlathe.dispatch import Choice, record
 from bitlathe.jit.launch import team_size
 from bitlathe.kernels.problems.blas import BlasCall, BlasKernel, BlasProblem, Strided
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
 _plans = Memo[Plan]()
 
 
-@_disable_dynamo  # unlike the public one, it imports nothing until it is called
+@hidden_from_dynamo
 def outside_graph(routine: Callable[..., Any], *arguments: object) -> Any:
     """`torch.compile` breaks its graph once here, and not at each address that a routine takes."""
     return routine(*arguments)
