@@ -87,21 +87,6 @@ def test_padded_batches_that_end_at_different_times_and_beams():
     same_generation(models, TOKENS, attention_mask=mask, num_beams=2)
 
 
-def test_a_cache_grows_in_place_and_may_still_be_continued_twice():
-    model, eager = twins(causal_model())
-    start = model.generate(TOKENS[:1], max_new_tokens=3, **DETAILS)
-    keyword = "cache" if "cache" in start else "past_key_values"
-    old = cache_of(start).layers[0].keys
-    branches = [copy.deepcopy(cache_of(start)) for _ in range(3)]
-    for cache in branches:
-        cache.layers[0].keys = old
-    for each, token, cache in zip((model, model, eager), (5, 6, 5), branches, strict=True):
-        each(torch.tensor([[token]]), **{keyword: cache})
-    first, second, expected = (cache.layers[0].keys for cache in branches)
-    assert first.data_ptr() == old.data_ptr() != second.data_ptr()
-    assert error(first, expected) < 1e-3
-
-
 def test_the_number_of_logits_may_vary():
     models = twins(causal_model())
     for kept in (2, 3):

@@ -13,19 +13,18 @@ from bitlathe.dispatch import Choice, record
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.graph.plan import planner
 from bitlathe.graph.recorder import Recorder, trace
-from bitlathe.graph.watching import note_run
 
 Runner = Callable[..., Any]
 
 
-def backend(module: fx.GraphModule, inputs: Sequence[Any], *, grows_caches: bool = False) -> Runner:
+def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Runner:
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         return _eager(module, "gradients are on")
     if reason := _changes_mode(module):
         return _eager(module, reason)
     examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
     try:
-        plan = planner(trace(partial(_run, module), examples, grows_caches=grows_caches))
+        plan = planner(trace(partial(_run, module), examples))
     except Exception as error:  # whatever stops the tracer, PyTorch can still run the graph
         return _eager(module, str(error).partition("\n")[0] or repr(error))
     off = _eager(module, "generated code is off")
@@ -83,7 +82,6 @@ def _eager(module: fx.GraphModule, reason: str) -> Runner:
 
     def run(*arguments: Any) -> Any:
         record(choice)
-        note_run(None)
         return module.forward(*arguments)
 
     return run

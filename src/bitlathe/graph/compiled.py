@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from bitlathe.graph.watching import note_call
 from bitlathe.ops._operands import is_observed
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,14 +22,14 @@ class Library(Protocol):
     def entry_points(self, model: nn.Module) -> Iterable[nn.Module]:
         """Its models within any model that `generate()` calls by themselves."""
 
-    def registries(self) -> list[dict[str, Any]]:
-        """Where its models look functions up by name, and users can add their own."""
+    def registries(self) -> list[dict[str, Any]] | None:
+        """Where its models look up functions, which users can add to. None if unknown."""
 
     def adopt(self, module: nn.Module) -> bool:
         """Whether this model of its own generates tokens."""
 
     def prepare(self, keywords: dict[str, Any]) -> bool:
-        """Make the call's cache ready to grow in place. False if the call should run eagerly."""
+        """Make the call like others, so that they share a graph. False if it should run eagerly."""
 
     def is_prompt(self, keywords: dict[str, Any]) -> bool:
         """Whether the call is given a cache that is still empty."""
@@ -89,14 +87,11 @@ class _CompiledCall:
         generates = library is not None and library.adopt(module)
         self._decoding = library if generates else None
         self._run: Callable[..., Any] = self._through_dynamo
-        if library is not None:
-            self._run = DirectCall(
-                module, library.registries(), self._run, _MOST_GRAPHS, generates=generates
-            )
+        if library is not None and (registries := library.registries()) is not None:
+            self._run = DirectCall(module, registries, self._run, _MOST_GRAPHS, generates=generates)
         # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
         own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
-        lower = partial(backend, grows_caches=generates)
-        self._traced = torch.compile(own, backend=lower, dynamic=generates or None)
+        self._traced = torch.compile(own, backend=backend, dynamic=generates or None)
         self._settings = {
             "specialize_float": True,
             "automatic_dynamic_shapes": not generates,  # each cache would get a length of its own
@@ -109,9 +104,7 @@ class _CompiledCall:
             return self._module._call_impl(*args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):
             return self._module._call_impl(*args, **kwargs)
-        output = self._run(*args, **kwargs)
-        note_call(self._module, args, kwargs, output)
-        return output
+        return self._run(*args, **kwargs)
 
     def _through_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
         # A graph for prompts would double the wait.

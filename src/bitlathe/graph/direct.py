@@ -48,11 +48,11 @@ class _Family:
                 return traced, arguments
         return None
 
-    def extend(self, model: Snapshot, inputs: Inputs, grows_caches: bool) -> None:
+    def extend(self, model: Snapshot, inputs: Inputs) -> None:
         """Add a graph for these sizes, which leaves open all that have varied."""
         pairs = enumerate(zip(inputs.sizes, self.first_sizes, strict=True))
         varying = self.varying | {place for place, (size, first) in pairs if size != first}
-        self.graphs.append(Traced(model, inputs, varying, grows_caches))
+        self.graphs.append(Traced(model, inputs, varying))
         self.varying = varying
 
 
@@ -113,7 +113,7 @@ class DirectCall:
         with compile_lock:  # another thread may be tracing the same graph
             try:
                 if self._graphs < self._most_graphs and not family.serving(model, inputs):
-                    family.extend(model, inputs, self._generates)
+                    family.extend(model, inputs)
                     self._graphs += 1
             except Exception as error:
                 _tell(str(error).partition("\n")[0] or repr(error))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for
 
-from bitlathe.graph.caches import POSITIONS
 from bitlathe.graph.outlines import ForeignError, Form, Outline
+
+POSITIONS = 2  # the axis along which a cache of keys or values grows
 
 
 class Inputs:

@@ -30,7 +30,6 @@ class Frame:
     table: np.ndarray[Any, Any]
     tensors: list[Any]  # for each entry of a buffer outside the arena, a tensor that starts there
     geometries: Sequence[Any]  # the shape, strides and offset of views, and other sizes
-    elements: Sequence[int]  # of the buffers that are returned
     arena: Arena = field(init=False)
 
     def hold(self, entry: int, tensor: Tensor) -> None:

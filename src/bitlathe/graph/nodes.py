@@ -234,5 +234,4 @@ class Graph:
 
     def is_private(self, buffer: Buffer) -> bool:
         """Nothing outside the graph's nodes sees it, so a pass may do without it."""
-        outside = buffer.is_given or buffer.extends is not None or buffer in self.returned
-        return not (outside or buffer.is_mutated)
+        return not (buffer.is_given or buffer in self.returned or buffer.is_mutated)

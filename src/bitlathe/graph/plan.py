@@ -12,7 +12,6 @@ from torch import Tensor
 from bitlathe.dispatch import RECORDING, best_target, record
 from bitlathe.dispatch.isa import limits
 from bitlathe.graph import arena
-from bitlathe.graph.caches import POSITIONS, extended
 from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
 from bitlathe.graph.nodes import Call, Graph, views_in
@@ -21,7 +20,6 @@ from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.stages import Fallback, Stretch
 from bitlathe.graph.steps import Step, steps_for
 from bitlathe.graph.views import Buffer
-from bitlathe.graph.watching import Run, note_run
 from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
 
@@ -51,22 +49,17 @@ class Plan:
         uses = [_buffers_in(item.slots if isinstance(item, Step) else item) for item in work]
         uses.append(_buffers_in(graph.results))
         buffers = dict.fromkeys(buffer for used in uses for buffer in used)
-        caches = {buffer: buffer.extends for buffer in buffers if buffer.extends}
-        buffers |= dict.fromkeys(old.buffer for old, _ in caches.values())
 
         plain = [b for b in buffers if b.argument is not None and not b.is_packed]
         packed = [b for b in buffers if b.is_packed]
         constants = [b for b in buffers if b.constant is not None]
         by_pytorch = [b for item in work if isinstance(item, Call) for b in item.writes]
-        returned = [b for b in uses[-1] if not (b.is_given or b.extends or b in by_pytorch)]
-        memory = Memory([*plain, *packed, *constants, *caches, *returned, *by_pytorch], uses)
+        returned = [b for b in uses[-1] if not (b.is_given or b in by_pytorch)]
+        memory = Memory([*plain, *packed, *constants, *returned, *by_pytorch], uses)
 
         self.entries: dict[Any, int] = {
             buffer.argument: memory.entry_of(buffer) for buffer in plain
         }
-        self.caches = [
-            (memory.entry_of(x[0].buffer), memory.entry_of(b)) for b, x in caches.items()
-        ]
         self.results = [memory.fetcher(result) for result in graph.results]
         self._plain, self._packed = _picker(plain), _picker(packed)
         self._constants = [buffer.constant for buffer in constants]
@@ -74,41 +67,24 @@ class Plan:
         self._spare = [None] * len(by_pytorch)
         self._stages = _stages(work, uses, by_pytorch, memory, target)
         sizes = memory.arena_size, tuple(memory.sizes)[::-1], tuple(memory.geometries)
-        lengths = tuple(whole.shape[POSITIONS] for _, whole in caches.values())
         self._sizes = evaluator(sizes, graph.symbols)
-        self._new_sizes = evaluator((lengths, tuple(b.elements for b in returned)), graph.symbols)
-        self._conditions = evaluator(graph.conditions, graph.symbols)
+        self._elements = evaluator(tuple(b.elements for b in returned), graph.symbols)
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
+        frame = self.frame(arguments)
+        self.execute(frame)
+        return [result(frame) for result in self.results]
+
+    def frame(self, arguments: Sequence[Any]) -> Frame:
         threads = team_size()
         arena_size, sizes, geometries = self._sizes(arguments, threads)
-        lengths, elements = self._new_sizes(arguments, threads)
         tensors: list[Any] = [None] * FIRST_BUFFER + [*self._plain(arguments)]
         tensors += map(_packed_of, self._packed(arguments))
         tensors += self._constants
-        tensors += map(extended, [tensors[old] for old, _ in self.caches], lengths)
-        tensors += map(_allocate, elements, self._returned)
+        tensors += map(_allocate, self._elements(arguments, threads), self._returned)
         addresses = map(Tensor.data_ptr, tensors[FIRST_BUFFER:])
         table = np.array([0, 0, *addresses, *[0] * len(self._spare), *sizes], np.int64)
-        frame = Frame(threads, arena_size, table, tensors + self._spare, geometries, elements)
-        self.execute(frame)
-        results = [result(frame) for result in self.results]
-        note_run(Run(self, arguments, frame, results))
-        return results
-
-    def resize(self, frame: Frame, arguments: Sequence[Any], positions: int) -> bool:
-        """Give a used frame new sizes, which must make its caches that long and change no result.
-
-        False if they do not, or if the graph was not traced for them.
-        """
-        if not all(self._conditions(arguments, frame.threads)):
-            return False
-        lengths, elements = self._new_sizes(arguments, frame.threads)
-        if set(lengths) != {positions} or elements != frame.elements:
-            return False
-        frame.arena_size, sizes, frame.geometries = self._sizes(arguments, frame.threads)
-        frame.table[len(frame.tensors) :] = sizes
-        return True
+        return Frame(threads, arena_size, table, tensors + self._spare, geometries)
 
     def execute(self, frame: Frame) -> None:
         frame.arena = arena.borrow(frame.arena_size)

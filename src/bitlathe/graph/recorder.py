@@ -37,12 +37,12 @@ class UntraceableError(Exception):
 Program = Callable[["Recorder", list[Any]], Sequence[Any]]
 
 
-def trace(program: Program, examples: Sequence[Any], *, grows_caches: bool) -> Graph:
+def trace(program: Program, examples: Sequence[Any]) -> Graph:
     """`examples` are tensors, real or fake, and every symbolic size that they have."""
     try:
-        return _trace(program, examples, Recorder(rearranges=True, grows_caches=grows_caches))
+        return _trace(program, examples, Recorder(rearranges=True))
     except Exception:  # the model may rely on PyTorch's strides, as `view` does
-        return _trace(program, examples, Recorder(rearranges=False, grows_caches=False))
+        return _trace(program, examples, Recorder(rearranges=False))
 
 
 def _trace(program: Program, examples: Sequence[Any], recorder: "Recorder") -> Graph:
@@ -85,14 +85,14 @@ def _assumed(sizes: ShapeEnv | None, symbols: Collection[sympy.Symbol]) -> tuple
 class Recorder(TorchDispatchMode):
     """If it `rearranges`, results may lie as suits the kernels rather than as in PyTorch."""
 
-    def __init__(self, *, rearranges: bool, grows_caches: bool) -> None:
+    def __init__(self, *, rearranges: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rearranges, self.grows_caches = rearranges, grows_caches
+        self.rearranges = rearranges
         self.calls: list[Node] = []
         self.buffers: dict[torch.UntypedStorage, Buffer] = {}
         # Under other strides a `reshape` may copy where it was a view, or the reverse.
         self.estranged: set[torch.UntypedStorage] = set()
-        self.has_rearranged = self.has_rearranged_images = False
+        self.has_rearranged = False
 
     def argument(self, index: int, example: Any, *, is_packed: bool = False) -> Any:
         """A stand-in that has a buffer of its own, and starts at the start of it."""
@@ -111,11 +111,11 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def restrided(self, result: Any, strides: Sequence[Any]) -> Any:
-        """A result with these strides, unless it is an argument, a cache or broadcast."""
+        """A result with these strides, unless it is an argument or broadcast."""
         view, wanted = self.describe(result), tuple(map(size_of, strides))
         moving = [axis for axis, size in enumerate(view.shape) if size != 1]
         same = all(view.strides[axis] == wanted[axis] for axis in moving)
-        if same or view.buffer.is_given or view.buffer.extends or 0 in wanted:
+        if same or view.buffer.is_given or 0 in wanted:
             return result
         return result.new_empty_strided(result.shape, strides).copy_(result)
 
@@ -163,21 +163,18 @@ class Recorder(TorchDispatchMode):
         if func._schema.is_mutable:
             self._record_mutation(call, args, result)
             return result
-        extends = None
         if self.rearranges:
-            usual, (result, extends) = result, preferred_layout(call, result, self.grows_caches)
+            usual, result = result, preferred_layout(call, result)
             self.has_rearranged |= result is not usual
-            self.has_rearranged_images |= result is not usual and extends is None
-        self._record(call, result, extends)
+        self._record(call, result)
         return result
 
-    def _record(self, call: Call, result: Any, extends: View | None = None) -> None:
+    def _record(self, call: Call, result: Any) -> None:
         outs = []
         for leaf in tree_leaves(result):
             is_new = isinstance(leaf, Tensor) and leaf.untyped_storage() not in self.buffers
             if is_new:
-                buffer = self._new_buffer(leaf)
-                buffer.extends = (extends, self.describe(leaf)) if extends else None
+                self._new_buffer(leaf)
             outs.append(self.describe(leaf) if is_new else None)
         reads_data = torch.Tag.data_dependent_output in call.op.tags
         if reads_data or any(map(_is_unknown, tree_leaves(result))):
@@ -197,13 +194,11 @@ class Recorder(TorchDispatchMode):
         simple = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _FILLS
         if simple and len(targets) == 1 and targets[0] is call.args[0]:
             buffer = targets[0].buffer
-            if targets[0].is_whole and not (buffer.is_given or buffer.extends):
+            if targets[0].is_whole and not buffer.is_given:
                 del self.buffers[args[0].untyped_storage()]
                 self._record(replace(call, overwrites=True), args[0])
                 return
         for view in targets:
-            if view.buffer.extends:
-                raise UntraceableError("it writes into a cache that it has extended")
             view.buffer.is_mutated = True
         self._record(replace(call, has_effects=True), result)
 

@@ -25,7 +25,7 @@ from bitlathe.graph.snapshots import Snapshot
 class Traced:
     """Its arguments are the weights, the input tensors, and the sizes left open."""
 
-    def __init__(self, model: Snapshot, inputs: Inputs, varying: set[int], grows: bool) -> None:
+    def __init__(self, model: Snapshot, inputs: Inputs, varying: set[int]) -> None:
         # Open sizes that are equal, and on the same axis, are taken to stay so.
         firsts: dict[Hashable, int] = {}
         self._fixed: list[int | None] = list(inputs.sizes)
@@ -52,7 +52,7 @@ class Traced:
 
         examples = [*model.weights, *(x for x in leaves if isinstance(x, Tensor))]
         with _compiling():
-            graph = trace(program, [*examples, *symbols.values()], grows_caches=grows)
+            graph = trace(program, [*examples, *symbols.values()])
         self.plan, self._assumed = planner(graph), evaluator(graph.conditions, graph.symbols)
 
     def arguments(self, weights: Sequence[Tensor], inputs: Inputs) -> list[Any] | None:
@@ -84,7 +84,7 @@ def _run(recorder: Recorder, model: nn.Module, call: Any) -> tuple[Form, list[An
     if _random_states() != draws:
         raise UntraceableError("Python draws random numbers for it")
     results = outline.leaves[given:]
-    if recorder.has_rearranged_images:
+    if recorder.has_rearranged:
         results = [
             recorder.restrided(x, make_contiguous_strides_for(x.shape))
             if isinstance(x, Tensor)

@@ -21,7 +21,6 @@ class Buffer:
     argument: int | None = None  # which argument of the graph it is
     is_packed: bool = False  # the bytes within that argument, which is a quantized weight
     constant: Tensor | None = None
-    extends: tuple[View, View] | None = None  # a cache that it continues, and all of itself
     is_mutated: bool = False
 
     @property

@@ -2,20 +2,14 @@
 
 import sys
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from bitlathe.graph.caches import POSITIONS, extended, strides_for
+from bitlathe.compat.transformers import registries
+from bitlathe.graph.inputs import POSITIONS
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
-_INTERFACES = {
-    "ALL_ATTENTION_FUNCTIONS": "modeling_utils",
-    "ALL_MASK_ATTENTION_FUNCTIONS": "masking_utils",
-    "ALL_EXPERTS_FUNCTIONS": "integrations.moe",
-}
 
 
 class TransformersDecoding:
@@ -30,17 +24,11 @@ class TransformersDecoding:
             if module.config.is_encoder_decoder:
                 yield module.get_encoder()
 
-    def registries(self) -> list[dict[str, Any]]:
-        interfaces = [
-            getattr(import_module(f"transformers.{module}"), name)
-            for name, module in _INTERFACES.items()
-        ]
-        return [table for x in interfaces for table in (x._global_mapping, x._local_mapping)]
+    def registries(self) -> list[dict[str, Any]] | None:
+        return registries()
 
     def adopt(self, module: Any) -> bool:
-        if generates := bool(module.can_generate()):
-            import_module("bitlathe.integrations.generation")  # which joins `generate()`
-        return generates
+        return bool(module.can_generate())
 
     def prepare(self, keywords: dict[str, Any]) -> bool:
         layers = _filled_layers(keywords)
@@ -54,15 +42,7 @@ class TransformersDecoding:
                 return False
             keywords["logits_to_keep"] = 0  # all
         # A length of one would need a graph of its own, for one step.
-        if not layers:
-            return length != 1
-        first = layers[0].keys
-        if first.shape[POSITIONS] == 1:
-            return False
-        if first.stride() != strides_for(first.shape):  # after a prompt, or beams were reordered
-            for layer in layers:
-                layer.keys, layer.values = _growable(layer.keys), _growable(layer.values)
-        return True
+        return layers[0].keys.shape[POSITIONS] != 1 if layers else length != 1
 
     def is_prompt(self, keywords: dict[str, Any]) -> bool:
         return _filled_layers(keywords) == []
@@ -83,11 +63,3 @@ def _filled_layers(keywords: dict[str, Any]) -> list[Any] | None:
 
 def _is_filled(keys: object) -> bool:
     return isinstance(keys, Tensor) and keys.dim() == 4 and keys.is_cpu and keys.numel() > 0
-
-
-def _growable(cache: Tensor) -> Tensor:
-    cache = extended(cache, cache.size(POSITIONS))
-    # Otherwise Dynamo would take a prompt as long as a head is deep to always be so.
-    for axis in (1, 3):  # a list of them fails while another thread is tracing
-        torch._dynamo.mark_static(cache, axis)
-    return cache

@@ -160,9 +160,7 @@ def _cat(call: Call, pieces: tuple[View, ...], axis: int) -> list[Node]:
     loops: list[Node] = []
     start: Size = 0
     for piece in pieces:
-        if start != 0 or not out.buffer.extends:
-            place = out.narrowed(axis, start, piece.shape[axis])
-            loops.append(pointwise_loop(place, load(piece)))
+        loops.append(pointwise_loop(out.narrowed(axis, start, piece.shape[axis]), load(piece)))
         start = size_of(start + piece.shape[axis])
     return loops
 
