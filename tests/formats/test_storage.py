@@ -24,7 +24,7 @@ def with_header(weight, **changes):
     header, end = read_header(data)
     text = json.dumps(json.loads(header.to_json()) | changes).encode()
     start = bytearray(struct.pack("<4sHH", b"BLQW", 1, len(text)) + text)
-    return torch.cat([torch.frombuffer(start, dtype=torch.uint8), data[end:]])
+    return torch.cat([torch.frombuffer(start, dtype=torch.uint8), data[end:-4]])  # no checksum
 
 
 @pytest.mark.parametrize("bits", range(1, 17))

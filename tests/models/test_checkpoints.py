@@ -105,8 +105,8 @@ def bytes_replaced(old, new):
     [
         (cut_file, "cut short"),
         (huge_header, "damaged"),
-        (newer_config, "format version 2.*upgrade"),
-        (bytes_replaced(b"BLQW\1", b"BLQW\xff"), "format version 255"),
+        (newer_config, "format version 3.*upgrade"),
+        (bytes_replaced(b"BLQW\2", b"BLQW\xff"), "format version 255"),
         (bytes_replaced(b"[64,64]", b"[99,99]"), "body.weight: size mismatch"),
         (tensor_changed("body.weight", lambda data: data[:-1]), "body.weight: .*size"),
         (tensor_changed("body.bias", lambda data: data[:-1]), "body.bias: size mismatch"),

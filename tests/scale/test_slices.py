@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import bitlathe as bl
+from bitlathe.formats.canonical import deserialize, serialize
 from bitlathe.formats.slices import covering_columns, read_slice
 
 SCHEMES = [
@@ -27,9 +28,11 @@ def test_a_slice_has_the_numbers_of_the_whole(scheme, columns):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(range(4), range(64)), (range(8), range(32))])
-def test_the_rest_is_not_looked_at(rows, columns):
-    data = bl.QWeight.from_float(torch.randn(8, 64), "int4")._to_canonical()
-    data[-2:] = 255  # the last offset of the last row becomes NaN
+def test_the_rest_is_not_decoded(rows, columns):
+    scheme = bl.Scheme("int4", group_size=32)
+    header, coded = deserialize(bl.QWeight.from_float(torch.randn(8, 64), scheme)._to_canonical())
+    coded.scaling[-1, -1, -1] = torch.nan
+    data = serialize(header, coded)
     read_slice(data, rows, columns)
     with pytest.raises(ValueError, match="NaN"):
         read_slice(data, range(8), range(64))

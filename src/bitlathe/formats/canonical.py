@@ -1,10 +1,11 @@
 """A quantized weight as checkpoints hold it: flat bytes that describe themselves.
 
-    "BLQW" | version: u16 | header length: u16 | JSON header | codes | scaling | extras
+    "BLQW" | version: u16 | header length: u16 | JSON header | codes | scaling | extras | checksum
 
 Codes are row-major, each row a little-endian bit stream that starts on a new byte. Scaling is
-`[row][group][part]`, and the extras are those that `WeightFormat.extras` lists. Nothing here
-favours a processor; docs/checkpoints.md is the contract.
+`[row][group][part]`, and the extras are those that `WeightFormat.extras` lists. The checksum, a
+u32 of all that precedes it, came with version 2. Nothing here favours a processor;
+docs/checkpoints.md is the contract.
 """
 
 import json
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.formats.bounded import BOUND, sums_by_sign
+from bitlathe.formats.checksum import Checksum, checksum_of
 from bitlathe.formats.codebook import LARGEST_LEVEL, ramp_levels
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.rotation import Rotation
@@ -31,10 +33,11 @@ from bitlathe.formats.weights import (
     WeightFormat,
 )
 
-VERSION = 1
+VERSION = 2
 LARGEST_SIDE = 2**31 - 1
 _MAGIC = b"BLQW"
 _PREFIX = struct.Struct("<4sHH")
+_CHECKSUM = struct.Struct("<I")
 
 
 @dataclass(frozen=True)
@@ -115,12 +118,22 @@ def _format(fields: dict[str, Any]) -> WeightFormat:
 
 
 def serialize(header: Header, coded: Coded) -> Tensor:
+    if coded.codes.is_meta:
+        return coded.codes.new_empty(serialized_size(header), dtype=torch.uint8)
     chunks = serialize_in_parts(header, [coded])
     return torch.cat([chunk.to(coded.codes.device) for chunk in chunks])
 
 
 def serialize_in_parts(header: Header, parts: Iterable[Coded]) -> Iterator[Tensor]:
     """The bytes of a weight that comes a run of rows at a time. Only their scaling is kept."""
+    checksum = Checksum()
+    for chunk in _chunks(header, parts):
+        checksum.add(chunk)
+        yield chunk
+    yield torch.tensor(list(_CHECKSUM.pack(checksum.finish())), dtype=torch.uint8, device="cpu")
+
+
+def _chunks(header: Header, parts: Iterable[Coded]) -> Iterator[Tensor]:
     yield torch.frombuffer(_opening(header), dtype=torch.uint8)
     arrays = []
     for part in parts:
@@ -134,12 +147,16 @@ def _opening(header: Header) -> bytearray:
     return bytearray(_PREFIX.pack(_MAGIC, VERSION, len(text)) + text)
 
 
-def section_sizes(header: Header) -> list[int]:
-    """In bytes: up to the end of the header, the codes, and each array."""
+def serialized_size(header: Header) -> int:
+    return len(_opening(header)) + sum(_section_sizes(header)) + _CHECKSUM.size
+
+
+def _section_sizes(header: Header) -> list[int]:
+    """In bytes: the codes, and each array."""
     *outer, columns = header.shape
     codes = math.prod(outer) * stream_bytes(columns, header.format.number.bits)
     arrays = (math.prod(shape) * dtype.itemsize for shape, dtype in _arrays(header).values())
-    return [len(_opening(header)), codes, *arrays]
+    return [codes, *arrays]
 
 
 def _as_bytes(array: Tensor) -> Tensor:
@@ -156,6 +173,12 @@ def _arrays(header: Header) -> dict[str, Extra]:
 
 def read_header(data: Tensor) -> tuple[Header, int]:
     """The header at the start of `data`, and where it ends."""
+    end = _PREFIX.size + _read_prefix(data)[1]
+    return Header.from_json(bytes(data[_PREFIX.size : end].tolist())), end
+
+
+def _read_prefix(data: Tensor) -> tuple[int, int]:
+    """The format version, and the length of the header."""
     if data.dtype != torch.uint8 or data.dim() != 1:
         raise ValueError(
             "a quantized weight is stored as flat uint8, "
@@ -170,8 +193,7 @@ def read_header(data: Tensor) -> tuple[Header, int]:
             f"the weight has format version {version} and this bitlathe reads up to {VERSION}; "
             "upgrade bitlathe"
         )
-    end = _PREFIX.size + length
-    return Header.from_json(bytes(data[_PREFIX.size : end].tolist())), end
+    return version, length
 
 
 def deserialize(data: Tensor) -> tuple[Header, Coded]:
@@ -182,13 +204,18 @@ def deserialize(data: Tensor) -> tuple[Header, Coded]:
 def sections(data: Tensor) -> tuple[Header, Tensor, dict[str, Tensor]]:
     """Views of each row's codes, and of the arrays with a last axis for each number's bytes."""
     header, start = read_header(data)
-    sizes = [start, *section_sizes(header)[1:]]
+    has_checksum = _read_prefix(data)[0] >= 2
+    sizes = [start, *_section_sizes(header), _CHECKSUM.size * has_checksum]
     if data.numel() != sum(sizes):
         raise ValueError(
             f"a weight of shape {list(header.shape)} as {header.format} has the size "
             f"{sum(sizes)} bytes, but {data.numel()} are stored"
         )
-    _, stream, *rest = data.split(sizes)
+    _, stream, *rest, checksum = data.split(sizes)
+    if has_checksum:
+        (expected,) = _CHECKSUM.unpack(bytes(checksum.tolist()))
+        if checksum_of([data[: -_CHECKSUM.size]]) != expected:
+            raise ValueError("the weight is damaged: it does not match its checksum")
     arrays = {
         name: section.view(*shape, dtype.itemsize)
         for section, (name, (shape, dtype)) in zip(rest, _arrays(header).items(), strict=True)

@@ -1,4 +1,4 @@
-"""Some rows and columns of a stored matrix, taken without touching the bytes of the rest."""
+"""Some rows and columns of a stored matrix, taken without decoding the rest."""
 
 import math
 from dataclasses import replace

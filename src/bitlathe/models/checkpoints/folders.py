@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bitlathe.formats.canonical import VERSION
 from bitlathe.models.recipe import Recipe
 
 Folder = str | os.PathLike[str]
 
 METHOD = "bitlathe"
-FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_NAMES = (WEIGHTS, "diffusion_pytorch_model.safetensors")
@@ -22,7 +22,7 @@ JOB = f"{WORKSHOP}/job.json"  # what is being written there
 
 
 def quantization_config(recipe: Recipe) -> dict[str, Any]:
-    return {"quant_method": METHOD, "format_version": FORMAT_VERSION, **recipe.to_json()}
+    return {"quant_method": METHOD, "format_version": VERSION, **recipe.to_json()}
 
 
 def recipe_in(fields: Mapping[str, Any]) -> Recipe:
@@ -30,9 +30,9 @@ def recipe_in(fields: Mapping[str, Any]) -> Recipe:
     version = fields.get("format_version")
     if type(version) is not int or version < 1:
         raise ValueError(f"the quantization config is damaged: its format version is {version!r}")
-    if version > FORMAT_VERSION:
+    if version > VERSION:
         raise ValueError(
-            f"the checkpoint has format version {version}, newer than the {FORMAT_VERSION} that "
+            f"the checkpoint has format version {version}, newer than the {VERSION} that "
             "this bitlathe reads; upgrade bitlathe"
         )
     return Recipe.from_json(fields)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bitlathe.fit.groups import rows_at_once
 from bitlathe.fit.weights import fit_weight, is_fitted_whole
-from bitlathe.formats.canonical import Header, section_sizes, serialize_in_parts
+from bitlathe.formats.canonical import Header, serialize_in_parts, serialized_size
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.models.checkpoints import folders
@@ -37,7 +37,7 @@ def quantize_later(model: nn.Module, recipe: Recipe) -> dict[str, Pending]:
             header = Header(arrangement.stored, value.dtype, scheme, format)
             site.assign(stand_in := _stand_in(header, arrangement))
             chunks = partial(_quantized_chunks, site.main.name, value, arrangement, header)
-            quantized[id(stand_in)] = Pending(torch.uint8, (sum(section_sizes(header)),), chunks)
+            quantized[id(stand_in)] = Pending(torch.uint8, (serialized_size(header),), chunks)
     note_reasons(decisions)
     settle(model, recipe)
     return {
