@@ -20,9 +20,10 @@ from bitlathe.jit import host, self_check
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.targets import TARGETS
 from bitlathe.jit.targets.portable import HOST_ARCHITECTURE, PORTABLE
-from bitlathe.jit.types import F32
-from bitlathe.kernels.cpu.linear import LinearSteps
+from bitlathe.kernels.cpu.linear import Linear
 from bitlathe.kernels.cpu.products import Arithmetic, products_of
+from bitlathe.kernels.expressions import Totals, load
+from bitlathe.kernels.steps import Code
 from bitlathe.kernels.tables.linear import settle_route
 from support import THOROUGH, emulation
 
@@ -51,8 +52,9 @@ def assembly(name, activation_bits):
     target = TARGETS[name]
     product = next(each for each in products_of(target) if each.activation.bits == activation_bits)
     weights, route = ("int4", "int8_grouped") if activation_bits == 8 else ("int8", "int16")
-    steps = LinearSteps(Arithmetic(weight_format(bl.Scheme(weights)), ROUTES[route], product), F32)
-    return Module.generate(target, {"many_rows": steps.many_rows}).assembly()
+    arithmetic = Arithmetic(weight_format(bl.Scheme(weights)), ROUTES[route], product)
+    kernel = Linear(arithmetic, torch.float32, load(Totals()), few_rows=False, is_encoded=True)
+    return Code(name, kernel).module().assembly()
 
 
 def inner_loop(text):

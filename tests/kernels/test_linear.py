@@ -12,7 +12,7 @@ from bitlathe.formats.canonical import Header
 from bitlathe.formats.routes import ROUTES
 from bitlathe.formats.scheme import weight_format
 from bitlathe.formats.weights import Coded
-from bitlathe.kernels.cpu import linear as generated
+from bitlathe.kernels import steps
 from bitlathe.kernels.problems.linear import MANY_ROWS, LinearProblem
 from bitlathe.kernels.tables.linear import LINEAR
 from support.guard import guarded
@@ -79,7 +79,7 @@ def test_sizes_around_every_tile_edge_between_guard_pages(
         return size, owner.data_ptr(), owner
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generated, "scratch", guarded_scratch)
+        patch.setattr(steps, "scratch", guarded_scratch)
         kernel(weight._layout)(x, guarded(weight._buffer, at=edge), bias, out, rows)
     assert choice.target == isa
     assert_matches_reference(out, x, weight, bias)

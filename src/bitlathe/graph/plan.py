@@ -18,10 +18,11 @@ from bitlathe.graph.nodes import Call, Graph, views_in
 from bitlathe.graph.passes import optimize
 from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.stages import Fallback, Stretch
-from bitlathe.graph.steps import Step, steps_for
+from bitlathe.graph.steps import steps_for
 from bitlathe.graph.views import Buffer
 from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
+from bitlathe.kernels.steps import Step
 
 _packed_of = attrgetter("_packed")
 

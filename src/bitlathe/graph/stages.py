@@ -13,13 +13,11 @@ from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.names import dtype_name
 from bitlathe.graph.memory import Frame, Memory
 from bitlathe.graph.nodes import Call, views_in
-from bitlathe.graph.steps import FAULT, Slot, Step, named
-from bitlathe.jit.launch import Program
+from bitlathe.graph.steps import FAULT
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.fused.control import Series
-from bitlathe.kernels.tables.fused import address_of
+from bitlathe.kernels.steps import Code, Slot, Step, link, named
 
-_SLOT_BYTES = 8
 _FETCHED_AHEAD = 32 << 10  # bytes of weights; about what arrives while a series runs
 
 
@@ -33,11 +31,9 @@ class Stretch:
         self.choices = [Choice("plan", "plan.native", target.name, summary)]
         self.choices += [choice for step in steps for choice in step.choices]
 
-        steps = _with_series(steps, target)
-        starts = accumulate((len(step.slots) * _SLOT_BYTES for step in steps), initial=0)
-        self.program = Program(zip((step.function for step in steps), starts, strict=False))
+        self.program, slots = link(_with_series(steps, target))
         # Each slot is a constant plus two entries of the call's table.
-        terms = np.array([memory.terms(slot) for step in steps for slot in step.slots], np.int64)
+        terms = np.array([memory.terms(slot) for slot in slots], np.int64)
         self.constants = terms[:, 0].copy()
         self.patched = np.flatnonzero(terms[:, 1:].any(axis=1))
         self.sizes, self.addresses = (terms[self.patched, column] for column in (1, 2))
@@ -65,11 +61,9 @@ def _with_series(steps: Sequence[Step], target: Target) -> list[Step]:
         ahead = upcoming and min(upcoming.elements, _FETCHED_AHEAD)
         head = named(Series.arguments, steps=len(run), upcoming=upcoming, upcoming_bytes=ahead)
         starts = accumulate((len(step.slots) for step in run), initial=len(head) + 2 * len(run))
-        entries = [
-            n for step, start in zip(run, starts, strict=False) for n in (step.function, start)
-        ]
+        entries = [n for step, start in zip(run, starts, strict=False) for n in (step.code, start)]
         blocks: list[Slot] = [slot for step in run for slot in step.slots]
-        joined.append(Step(address_of(target, Series()), head + entries + blocks))
+        joined.append(Step(Code(target.name, Series()), head + entries + blocks))
     return joined
 
 

@@ -1,10 +1,9 @@
-"""From nodes to steps: a function's address, and the slots of its argument block."""
+"""From nodes to steps: a kernel, and the slots of its argument block."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import singledispatch
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,43 +13,33 @@ from bitlathe.formats.panels import BLOCK, Panels
 from bitlathe.graph.nodes import Attend, Convolve, Linear, Lookup, Loop, Node, Pool
 from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up, size_of
 from bitlathe.graph.views import COUNTER, View
-from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.targets import TARGETS
-from bitlathe.kernels.cpu import lookup
+from bitlathe.kernels.cpu import linear, lookup
 from bitlathe.kernels.cpu.conv.plan import ADDRESSES
 from bitlathe.kernels.cpu.fused import attention, loop, pooling
-from bitlathe.kernels.cpu.fused import product as matmul
 from bitlathe.kernels.cpu.fused.control import Bounds
 from bitlathe.kernels.cpu.fused.convolution import ConvEpilogue
-from bitlathe.kernels.cpu.matmul import FEW_ROWS, thread_scratch_bytes, tile_for
+from bitlathe.kernels.cpu.linear import MatrixSlots
+from bitlathe.kernels.cpu.matmul import FEW_ROWS
 from bitlathe.kernels.expressions import Expression, Operand, load
 from bitlathe.kernels.problems.linear import LookupProblem
+from bitlathe.kernels.steps import WORTH_SHARING, Code, Scratch, Slot, Step, named
 from bitlathe.kernels.tables import fused
 from bitlathe.kernels.tables.lookup import EMBEDDING
 
-Slot = Any  # a size, a view for its address, or None for a null address
-
 FAULT = View.new(torch.int64, (3,))  # where `Bounds` notes a bad index
 _SHORT_ROW = 4
-_WORTH_SHARING = 1 << 17  # multiplications
-
-
-@dataclass(frozen=True)
-class Step:
-    function: int
-    slots: Sequence[Slot]
-    choices: Sequence[Choice] = ()
-    is_small: bool = False  # one thread is quicker than a team
-    claims: bool = False  # it shares its work through the team's counter
-    streams: View | None = None  # weights that it reads from memory, from their start
-
-
-def named(arguments: Arguments, **slots: Slot) -> list[Slot]:
-    return [slots[name] for name in arguments.names]
 
 
 def scratch(thread_bytes: Size) -> View:
     return View.new(torch.uint8, (product((THREADS, thread_bytes)),))
+
+
+def _placed(slot: Slot) -> Slot:
+    """A kernel's scratch memory becomes a buffer of the plan."""
+    if not isinstance(slot, Scratch):
+        return slot
+    return View.new(torch.uint8, (size_of(THREADS * slot.thread_bytes + slot.shared_bytes),))
 
 
 def with_operands(value: Expression) -> tuple[Expression, list[View]]:
@@ -82,7 +71,7 @@ def _loop(node: Loop) -> list[Step]:
     views, out = [node.out, *sources], _operand(0, node.out)
     if length == 1:
         out = replace(out, step=1)
-    choice, function = fused.LOOP.choose(
+    choice, code = fused.LOOP.choose(
         loop.FusedLoop(value, out, encoding.arithmetic if encoding else None)
     )
     weight = encoding and encoding.weight
@@ -98,7 +87,7 @@ def _loop(node: Loop) -> list[Step]:
     axes = [(size, *(view.strides[n] for view in views)) for n, size in enumerate(outer)]
     slots = head + _flat((view, view.strides[-1]) for view in views) + _flat(axes[::-1])
     is_small = at_most(node.out.elements, loop.WORTH_SHARING) or (node.needs_rows and not outer)
-    return [Step(function, slots, [choice], bool(is_small))]
+    return [Step(code, slots, [choice], bool(is_small))]
 
 
 def _along_long_rows(node: Loop) -> Loop:
@@ -117,28 +106,19 @@ def _along_long_rows(node: Loop) -> Loop:
 
 @steps_for.register
 def _linear(node: Linear) -> list[Step]:
-    target, arithmetic = TARGETS[node.choice.target], node.arithmetic
     rows, columns = node.out[0].shape[0], node.weights[0].header.shape[1]
-    epilogue, operands = with_operands(node.epilogue)
-    kernel = matmul.FusedProduct(arithmetic, node.dtype, epilogue, at_most(rows, FEW_ROWS))
-    outputs, width = [out.shape[1] for out in node.out], tile_for(target, arithmetic).columns
-    edges = list(accumulate((-(-count // width) for count in outputs), initial=0))
-    slots = named(
-        matmul.ARGUMENTS,
-        encoded=node.encoded,
-        rows=rows,
-        columns=columns,
-        stripes=edges[-1],
-        scratch=scratch(thread_scratch_bytes(target, arithmetic)),
-    )
-    slots += _flat((view, view.strides[0]) for view in operands)
-    for n, (out, weight, bias) in enumerate(zip(node.out, node.weights, node.biases, strict=True)):
-        slots += [edges[n], edges[n + 1], weight.packed, bias, outputs[n], out, out.strides[0]]
-    notes = [f"{len(outputs)} layers together"] * (len(outputs) > 1)
+    (epilogue, operands), few = with_operands(node.epilogue), at_most(rows, FEW_ROWS)
+    kernel = linear.Linear(node.arithmetic, node.dtype, epilogue, few_rows=few, is_encoded=True)
+    layers = [
+        linear.Layer(MatrixSlots(weight.packed), out.shape[1], MatrixSlots(out, *out.strides), bias)
+        for out, weight, bias in zip(node.out, node.weights, node.biases, strict=True)
+    ]
+    matrices = [MatrixSlots(view, *view.strides) for view in operands]
+    target, x = TARGETS[node.choice.target], MatrixSlots(node.encoded)
+    step = kernel.step(target, x, rows, columns, layers, matrices)
+    notes = [f"{len(layers)} layers together"] * (len(layers) > 1)
     choice = with_epilogue(node.choice, epilogue, *notes)
-    is_small = bool(at_most(product((rows, columns, sum(outputs))), _WORTH_SHARING))
-    function, first = fused.address_of(target, kernel), node.weights[0].packed
-    return [Step(function, slots, [choice] * len(outputs), is_small, claims=True, streams=first)]
+    return [replace(step, slots=[*map(_placed, step.slots)], choices=[choice] * len(layers))]
 
 
 @steps_for.register
@@ -146,7 +126,7 @@ def _convolve(node: Convolve) -> list[Step]:
     (out,), (epilogue, operands) = node.out, with_operands(node.epilogue)
     problem = replace(node.problem, dtype=node.x.dtype, out_dtype=out.dtype)
     choice, generator = fused.CONV.choose(problem)
-    images = (x for x in matmul.operands_of(epilogue) if operands[x.number - 1].strides[0] != 0)
+    images = (x for x in epilogue.operands_read if operands[x.number - 1].strides[0] != 0)
     generator = replace(generator, epilogue=ConvEpilogue(epilogue, frozenset(images)))  # type: ignore[type-var]
     target, batch, steps = TARGETS[choice.target], node.x.shape[0], list[Step]()
     for phase in generator.steps(target, problem.geometry):
@@ -164,8 +144,8 @@ def _convolve(node: Convolve) -> list[Step]:
             x_range=node.x_range,
         )
         choices = [with_epilogue(choice, epilogue)] * (not steps)
-        function = fused.address_of(target, generator)
-        steps.append(Step(function, head + block + operands, choices, claims=True))
+        code = Code(target.name, generator)
+        steps.append(Step(code, head + block + operands, choices, claims=True))
     return steps
 
 
@@ -206,8 +186,8 @@ def _lookup(node: Lookup) -> list[Step]:
     )
     is_small = bool(at_most(node.out.elements, loop.WORTH_SHARING))
     return [
-        Step(fused.address_of(target, Bounds()), bounds, is_small=True),
-        Step(fused.address_of(target, _Decoding(problem)), slots, [choice], is_small),
+        Step(Code(target.name, Bounds()), bounds, is_small=True),
+        Step(Code(target.name, _Decoding(problem)), slots, [choice], is_small),
     ]
 
 
@@ -218,7 +198,7 @@ def _attention(node: Attend) -> list[Step]:
     mask_dtype = (node.mask or node.query).dtype
     group, value_depth = size_of(heads // node.key.shape[1]), node.value.shape[3]
     kernel = attention.Attention(node.query.dtype, mask_dtype, depth, value_depth, group, few)
-    choice, function = fused.ATTENTION.choose(kernel)
+    choice, code = fused.ATTENTION.choose(kernel)
     partials = kernel.shared_floats(batch * heads, rounded_up(keys, attention.KEYS_AT_ONCE))
     tensors: dict[str, Slot] = {}
     for name in attention.TENSORS:
@@ -237,16 +217,16 @@ def _attention(node: Attend) -> list[Step]:
         partials=View.new(torch.float32, (partials,)),
         **tensors,
     )
-    is_small = bool(at_most(product((node.query.elements, keys)), _WORTH_SHARING // 4))
-    return [Step(function, slots, [choice], is_small, claims=True)]
+    is_small = bool(at_most(product((node.query.elements, keys)), WORTH_SHARING // 4))
+    return [Step(code, slots, [choice], is_small, claims=True)]
 
 
 @steps_for.register
 def _pool(node: Pool) -> list[Step]:
     x, out = node.x, node.out
-    choice, function = fused.POOLING.choose(pooling.Pooling(x.dtype, node.averages))
+    choice, code = fused.POOLING.choose(pooling.Pooling(x.dtype, node.averages))
     axes = zip(
         x.shape[2:], out.shape[2:], node.taps, node.stride, node.padding, x.strides[2:], strict=True
     )
     slots = [x, out, *x.shape[:2], x.strides[0], int(node.counts_padding), *_flat(axes)]
-    return [Step(function, slots, [choice], bool(at_most(x.elements, loop.WORTH_SHARING)))]
+    return [Step(code, slots, [choice], bool(at_most(x.elements, loop.WORTH_SHARING)))]

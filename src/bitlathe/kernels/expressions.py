@@ -54,6 +54,12 @@ class Expression:
     def sources(self) -> list[Any]:
         return [part.detail for part in (*self.parts, self) if part.op == "load"]
 
+    @property
+    def operands_read(self) -> list[Operand]:
+        """In the order of their numbers."""
+        operands = (source for source in self.sources if isinstance(source, Operand))
+        return sorted(operands, key=lambda operand: operand.number)
+
     @cached_property
     def reduces(self) -> bool:
         return self.op in REDUCTIONS or any(operand.reduces for operand in self.operands)
@@ -68,6 +74,9 @@ class Expression:
             else:
                 new[part] = _make(part.op, part.dtype, operands) if operands else part
         return new[self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _make, (self.op, self.dtype, self.operands, self.detail)
 
     def __str__(self) -> str:
         steps = (part.op for part in (*self.parts, self) if part.operands and part.op != "cast")

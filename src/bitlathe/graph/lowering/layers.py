@@ -1,7 +1,7 @@
 """Operators with kernels of their own: linear layers, embeddings and attention."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,9 +20,10 @@ from bitlathe.graph.nodes import (
 from bitlathe.graph.sizes import product, quotient, rounded_up
 from bitlathe.graph.views import View
 from bitlathe.kernels.cpu.activations import row_stride
+from bitlathe.kernels.cpu.linear import GeneratedLinear
 from bitlathe.kernels.expressions import Totals, load
-from bitlathe.kernels.tables.fused import PRODUCT, ProductProblem
-from bitlathe.kernels.tables.linear import settle_route
+from bitlathe.kernels.problems.linear import ANY_ROWS, MANY_ROWS, LinearProblem
+from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._registry import header_of
 
 
@@ -49,7 +50,11 @@ def _linear(call: Call, x: View, packed: View, bias: View | None, description: s
     format, (outputs, columns) = weight.header.format, weight.header.shape
     require(x.dtype.is_floating_point, "its kernel is for floats")
     route = settle_route(weight.header.scheme.matmul, format, "cpu")
-    choice, arithmetic = PRODUCT.choose(ProductProblem(format, route))
+    rows = product(x.shape[:-1])
+    kind = min(rows, MANY_ROWS) if isinstance(rows, int) else ANY_ROWS
+    choice, kernel = LINEAR.choose(LinearProblem(format, route, x.dtype, "cpu", kind))
+    require(isinstance(kernel, GeneratedLinear), "no generated kernel takes its type")
+    arithmetic = cast(GeneratedLinear, kernel).arithmetic
 
     encoded = View.new(
         torch.uint8, (*x.shape[:-1], row_stride(arithmetic, rounded_up(columns, BLOCK)))
@@ -57,7 +62,7 @@ def _linear(call: Call, x: View, packed: View, bias: View | None, description: s
     encoding = Encoding(arithmetic, weight if format.is_refined or format.static else None)
     nodes: list[Node] = [Loop(replace(encoded, shape=x.shape), load(x), encoding).squeezed()]
     bias = dense_bias(bias, x.dtype, nodes)
-    matrix = replace(out, shape=(product(x.shape[:-1]), outputs), strides=(outputs, 1))
+    matrix = replace(out, shape=(rows, outputs), strides=(outputs, 1))
     epilogue = load(Totals()).to(out.dtype)
     layer = Linear((matrix,), epilogue, encoded, (weight,), (bias,), x.dtype, arithmetic, choice)
     return [*nodes, layer]

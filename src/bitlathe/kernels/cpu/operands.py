@@ -89,8 +89,11 @@ class Staged:
     stage: Stage
     buffer: Pointer  # U8
     first: Value
-    lanes: int
     upcoming: Pointer | None = None  # packed lines to prefetch, one for each block read
+
+    @property
+    def lanes(self) -> int:
+        return self.buffer.builder.lanes()
 
     @property
     def vectors(self) -> int:

@@ -15,6 +15,7 @@ from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
 
 MANY_ROWS = 17  # no choice of kernel tells larger row counts apart
+ANY_ROWS = MANY_ROWS + 1  # in a plan, where only the call will tell
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class LinearProblem:
     route: Route
     dtype: torch.dtype  # of the input, the bias and the output
     device: str
-    rows: int  # at most MANY_ROWS
+    rows: int  # at most MANY_ROWS, or else ANY_ROWS
 
     def __str__(self) -> str:
-        rows = {1: "1 row", MANY_ROWS: "many rows"}.get(self.rows, f"{self.rows} rows")
+        words = {1: "1 row", MANY_ROWS: "many rows", ANY_ROWS: "any number of rows"}
+        rows = words.get(self.rows, f"{self.rows} rows")
         return (
             f"{rows} of {dtype_name(self.dtype)} x {self.weights}, "
             f"route {self.route.name}, on {self.device}"

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from bitlathe.dispatch import Candidate, OneOf, Requirement, Table, best_target
+from bitlathe.dispatch import Candidate, OneOf, Table, best_target
 from bitlathe.formats.routes import ROUTES, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit import host
-from bitlathe.jit.targets import TARGETS
-from bitlathe.kernels.cpu import linear as generated
+from bitlathe.jit.targets import TARGETS, Target
+from bitlathe.kernels.cpu.linear import GeneratedLinear
 from bitlathe.kernels.cpu.matmul import FEW_ROWS
-from bitlathe.kernels.cpu.products import products_of
+from bitlathe.kernels.cpu.products import Arithmetic, Product, products_of
 from bitlathe.kernels.gpu import candidates as gpu
-from bitlathe.kernels.problems.linear import LinearKernel, LinearProblem
+from bitlathe.kernels.problems.linear import ANY_ROWS, MANY_ROWS, LinearKernel, LinearProblem
 from bitlathe.kernels.reference import linear as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
 
@@ -26,23 +26,28 @@ class RowsAtMost:
     limit: int
 
     def objection(self, problem: LinearProblem, /) -> str | None:
-        if problem.rows > self.limit:
-            return f"past {self.limit} rows it pays to decode each weight only once"
-        return None
+        if problem.rows <= self.limit:
+            return None
+        if problem.rows == ANY_ROWS:
+            return "the number of rows varies from call to call"
+        return f"past {self.limit} rows it pays to decode each weight only once"
+
+
+def _build(target: Target, product: Product, problem: LinearProblem) -> GeneratedLinear:
+    arithmetic = Arithmetic(problem.weights, problem.route, product)
+    return GeneratedLinear(target, arithmetic, problem.dtype)
 
 
 def _generated() -> Iterator[Candidate[LinearProblem, LinearKernel]]:
-    steps: dict[str, list[Requirement[LinearProblem]]] = {
-        "few_rows": [RowsAtMost(FEW_ROWS)],
-        "many_rows": [],
-    }
+    """`few_rows` streams the weights, `many_rows` stages them, and `any_rows` picks as it runs."""
+    loops = {"few_rows": FEW_ROWS, "many_rows": MANY_ROWS, "any_rows": ANY_ROWS}
     for target in TARGETS.values():
         for product in products_of(target):
-            for step, sizes in steps.items():
+            for name, rows in loops.items():
                 yield Candidate(
-                    f"linear.{product.name}.{step}.{target.name}",
-                    partial(generated.build, target, product, step),
-                    [ON_CPU, F32_OR_HALF, ExactWith(product), *sizes],
+                    f"linear.{product.name}.{name}.{target.name}",
+                    partial(_build, target, product),
+                    [ON_CPU, F32_OR_HALF, ExactWith(product), RowsAtMost(rows)],
                     target,
                 )
 

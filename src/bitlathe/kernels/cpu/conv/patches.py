@@ -27,8 +27,9 @@ from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.selection import SomeBlocks
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
-from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, thread_scratch_bytes, tile_for
+from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, thread_scratch_bytes
 from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.sources import PackedStripe
 from bitlathe.kernels.problems.geometry import Geometry, Sweep, phases
 
 _BOX_BYTES = 256 << 10  # of patches and of inputs read in place: they stay in the second cache
@@ -54,7 +55,7 @@ class Patches:
 
     def generate(self, v: Builder) -> None:
         frame = Frame(v, self.arguments, self.images.blocks)
-        outputs, width = frame["outputs"], tile_for(v.target, self.arithmetic).columns
+        outputs, width = frame["outputs"], self.arithmetic.tile(v.target).columns
         packed, all_outputs = frame.pointer("weight", U8), frame["groups"] * outputs
         weights = PackedMatrix(self.arithmetic.weights, packed, all_outputs, frame["columns"])
         if self.skips_zeros:
@@ -79,17 +80,18 @@ class Patches:
 
             def matmul(rows: EncodedRows, count: Value, put: Put) -> Matmul:
                 own = _from_lane(v, first - number * width, put) if self.grouped else put
-                return Matmul(v, rows, count, weights, lambda _: own, frame.memory("matmul", U8))
+                filters = PackedStripe(self.arithmetic, weights, number * width)
+                return Matmul(v, rows, count, filters, own, frame.memory("matmul", U8))
 
             with v.when(first < stop):
                 stripe = Stripe(piece.box, self.images.types[1], first, stop - first, width)
                 if self._has_surplus:
                     kept = v.stack(F32, width)
-                    matmul(encoded, v.index(1), lambda _, x: kept.store(x)).stream_stripe(number)
+                    matmul(encoded, v.index(1), lambda _, x: kept.store(x)).stream()
                     stripe = replace(stripe, surplus=kept.load(width))
                 with stripe.writing(self.epilogue) as put:
                     count, put = piece.box.rows, _fetching_next_box(piece, pixels, put)
-                    matmul(rows, count, put).stage_stripe(number, v.index(0), count)
+                    matmul(rows, count, put).stage()
 
     @property
     def _has_surplus(self) -> bool:
@@ -117,7 +119,7 @@ class Patches:
 
     def _step(self, target: Target, geometry: Geometry, phase: tuple[Sweep, ...]) -> Step:
         arithmetic, inputs, outputs = self.arithmetic, geometry.inputs, geometry.outputs
-        width = tile_for(target, arithmetic).columns
+        width = arithmetic.tile(target).columns
         in_use = math.prod(len(sweep.taps) for sweep in phase) * inputs
         pixel_bytes = inputs * self.images.types[0].size * self._can_read_in_place(geometry)
         fitting = _BOX_BYTES // (row_stride(arithmetic, in_use) + 2 * pixel_bytes)

@@ -27,7 +27,7 @@ from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
 from bitlathe.kernels.cpu.conv.plan import COMMON, Plan, Step, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
-from bitlathe.kernels.cpu.matmul import row_tiles, tile_for
+from bitlathe.kernels.cpu.matmul import row_tiles
 from bitlathe.kernels.cpu.operands import Decoded
 from bitlathe.kernels.cpu.products import WORDS, Arithmetic
 from bitlathe.kernels.cpu.sums import Sums
@@ -90,7 +90,7 @@ class Winograd:
             levels = images.range(frame, weights)
             window = Window(frame, images.types[0], I16, levels.steps)
             scale = levels.scale
-        width = tile_for(v.target, self.arithmetic).columns
+        width = self.arithmetic.tile(v.target).columns
         with frame.share(frame["groups"], (outputs + (width - 1)) // width) as piece:
             first = piece.group * outputs + piece.stripe * width
             work = _Piece(piece.box, self.arithmetic, weights, first, width)
@@ -108,7 +108,7 @@ class Winograd:
                 work.finish(put)
 
     def steps(self, target: Target, geometry: Geometry) -> list[Step]:
-        inputs, width = geometry.inputs, tile_for(target, self.arithmetic).columns
+        inputs, width = geometry.inputs, self.arithmetic.tile(target).columns
         tile_bytes = row_stride(self.arithmetic, POINTS * inputs)
         tiles = min(max(_BOX_BYTES // tile_bytes, _FEWEST_TILES), _MOST_TILES)
         (phase,), blocks = phases(geometry), self.images.blocks
@@ -173,7 +173,7 @@ class _Piece:
     def multiply(self, channel: Value, depth: Value, fetched: Variable) -> None:
         """Add the staged channels to the totals, and meanwhile fetch the next stripe's weights."""
         frame, v, lanes = self.box.frame, self.box.frame.v, min(self.box.frame.v.lanes(), PANEL)
-        vectors, tallest = self.width // lanes, tile_for(v.target, self.arithmetic).rows
+        vectors, tallest = self.width // lanes, self.arithmetic.tile(v.target).rows
         samples, planes, height, width = self.box.lengths
         tiles = samples * planes * ((height + 1) >> 1) * ((width + 1) >> 1)
         stripe_bytes = self.weights.panel_bytes * (self.width // PANEL)

@@ -7,7 +7,6 @@ from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.conv.output import Stripe
 from bitlathe.kernels.cpu.fused.affine import Affine, Folding
 from bitlathe.kernels.cpu.fused.evaluate import Row, stored_type
-from bitlathe.kernels.cpu.fused.product import operands_of
 from bitlathe.kernels.expressions import Expression, Operand, Totals, load
 
 
@@ -19,7 +18,7 @@ class ConvEpilogue:
     images: frozenset[Operand]  # those that lie as the output does; all pixels share the others
 
     def __call__(self, stripe: Stripe) -> Callable[[Value, Value], Value]:
-        frame, operands = stripe.box.frame, operands_of(self.value)
+        frame, operands = stripe.box.frame, self.value.operands_read
         v, table = frame.v, frame.table("operand")
         rows = {x: Row(x, (table + n).load(), v.index(1)) for n, x in enumerate(operands)}
 

@@ -4,10 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from bitlathe.formats.image import Image
 from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
+from bitlathe.jit.targets import Target, Tile
+from bitlathe.jit.types import TYPE_OF, Type
 from bitlathe.kernels.cpu.products.product import Product
 
 LONGEST_SEGMENT = 512  # sums of this many activation codes are still exact in F32
@@ -24,6 +28,14 @@ class Arithmetic:
     weights: WeightFormat
     route: Route
     product: Product
+    total_dtype: torch.dtype = torch.float32  # int32 adds the sums unscaled, and so exactly
+
+    @property
+    def total(self) -> Type:
+        return TYPE_OF[self.total_dtype]
+
+    def tile(self, target: Target) -> Tile:
+        return target.tiles[self.product.primitive]
 
     @property
     def is_integer(self) -> bool:

@@ -21,6 +21,12 @@ class Product(ABC):
     weight: Type
     sum: Type
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
     @property
     def depth(self) -> int:
         """Columns that one instruction consumes."""

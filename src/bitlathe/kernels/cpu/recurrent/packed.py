@@ -20,10 +20,11 @@ from bitlathe.kernels.cpu.activations import (
     row_stride,
 )
 from bitlathe.kernels.cpu.decode import PackedMatrix
-from bitlathe.kernels.cpu.matmul import FEW_ROWS, Matmul, thread_scratch_bytes, tile_for
+from bitlathe.kernels.cpu.matmul import FEW_ROWS, Matmul, thread_scratch_bytes
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.products.bytes import UnsignedBytes
 from bitlathe.kernels.cpu.recurrent.multiplier import Multiplier, Request, Size
+from bitlathe.kernels.cpu.sources import PackedStripe
 from bitlathe.kernels.problems.recurrent import MIDDLE_CODE, TOP_CODE
 
 
@@ -53,7 +54,7 @@ class Packed(Multiplier):
     inputs: str | None  # as in `QuantizedProduct`
 
     def width(self, target: Target) -> int:
-        return tile_for(target, self.arithmetic).columns
+        return self.arithmetic.tile(target).columns
 
     def room(self, target: Target, rows: Size, columns: Size, kept_outputs: Size) -> Size:
         encoded = rows * row_stride(self.arithmetic, round_up(columns, BLOCK))
@@ -72,11 +73,12 @@ class Packed(Multiplier):
                 encode_row(v, read_blocks(source, request.columns), encoded.from_row(row), weights)
         few = request.rows <= FEW_ROWS
         with self.stripes(v, request, may_turn=few) as stripe:
-            matmul = Matmul(v, encoded, request.rows, weights, lambda _: stripe.finisher(), room)
+            own = PackedStripe(arithmetic, weights, stripe.first)
+            matmul = Matmul(v, encoded, request.rows, own, stripe.finisher(), room)
             with v.when(few):
-                matmul.stream_stripe(stripe.first // stripe.width)
+                matmul.stream()
             with v.when(~few):
-                matmul.stage_stripe(stripe.first // stripe.width, v.index(0), request.rows)
+                matmul.stage()
 
 
 def _encode_unsigned(v: Builder, request: Request, source: Pointer, row: EncodedRows) -> None:

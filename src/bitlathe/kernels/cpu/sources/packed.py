@@ -1,0 +1,73 @@
+"""Quantized weights in panels, as a source for the matmul."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from bitlathe.formats.panels import BLOCK, LINE, PANEL
+from bitlathe.jit.types import U8
+from bitlathe.jit.values import Value
+from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks
+from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.operands import Decoded, Staged
+from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.refinements import expand
+from bitlathe.kernels.cpu.sources.source import Correction
+from bitlathe.kernels.cpu.strided_matrix import StridedMatrix
+
+
+class PackedStripe:
+    def __init__(self, arithmetic: Arithmetic, weights: PackedMatrix, first: Value) -> None:
+        self._v = v = first.builder
+        self._weights, self._first, self._tile = weights, first, arithmetic.tile(v.target)
+        self._decoded = Decoded(arithmetic, weights.strips(v, first // PANEL, self._tile.columns))
+        self._scale = None
+        if arithmetic.scales_last:
+            scalings = (self._decoded.scaling(v.index(0), i) for i in range(self._decoded.vectors))
+            self._scale = v.join([scaling.scale for scaling in scalings])
+
+    def streamed(self) -> Decoded:
+        return self._decoded
+
+    def fill(self, staged: Staged, stop: Value) -> None:
+        staged.fill(self._v, self._decoded, stop)
+
+    def fetching(self, staged: Staged, stop: Value, first: Value, rows: Value) -> Staged:
+        fetched = first // self._tile.rows * (stop - staged.first) * (LINE // BLOCK)
+        return replace(staged, upcoming=self._decoded.strips[0].block(stop) + fetched)
+
+    def correction(self, rows: Callable[[], Sequence[EncodedRows]]) -> Correction:
+        outputs, low_rank = self._tile.columns, None
+        if self._weights.format.rank:
+            projections = [row.projection() for row in rows()]
+            low_rank = expand(self._v, self._weights, projections, self._first, outputs)
+
+        def correct(row: Value, totals: Value) -> Value:
+            if self._scale is not None:
+                totals *= self._scale
+            if low_rank is not None:
+                totals += (low_rank + row * outputs).load(outputs)
+            return totals
+
+        return correct
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Of its matrices only the start and the sizes count. The rows of `x` must be contiguous."""
+
+    type = U8
+
+    def stripe(self, arithmetic: Arithmetic, weights: StridedMatrix, first: Value) -> PackedStripe:
+        return PackedStripe(arithmetic, _in_panels(arithmetic, weights), first)
+
+    def encode(self, x: StridedMatrix, encoded: EncodedRows, weights: StridedMatrix) -> None:
+        v, matrix = x.start.builder, _in_panels(encoded.arithmetic, weights)
+        with v.loop(x.rows) as row:
+            encode_row(v, read_blocks(x.at(row, 0), x.columns), encoded.from_row(row), matrix)
+
+
+PACKED = Packed()
+
+
+def _in_panels(arithmetic: Arithmetic, weights: StridedMatrix) -> PackedMatrix:
+    return PackedMatrix(arithmetic.weights, weights.start, weights.rows, weights.columns)
