@@ -1,8 +1,10 @@
-"""Quantize published models to int8 and check their size and their answers. Needs the network.
+"""Quantize published models to int8 and check that they shrink and reload exactly.
+
+`bitlathe bench accuracy` measures their answers.
 
     python scripts/check_real_models.py [NAME ...]
 
-Needs transformers and sentence-transformers. Exits with 1 if a model misses a limit.
+Needs the network, transformers and sentence-transformers. Exits with 1 if a model fails.
 """
 
 import sys
@@ -14,7 +16,7 @@ import transformers
 
 import bitlathe as bl
 
-LARGEST_SIZE, LEAST_COSINE = 0.3, 0.99
+LARGEST_SIZE = 0.3
 TEXTS = [
     "The lighthouse keeper wrote down the weather every morning for forty years.",
     "Translate to German: the train leaves at seven.",
@@ -26,20 +28,15 @@ def pretrained(loader, name):
     return getattr(transformers, loader).from_pretrained(name, dtype=torch.float32)
 
 
-def centred(logits):
-    """Softmax ignores a shift, and GPT-2's is so large that any logits would look alike."""
-    return logits - logits.mean(-1, keepdim=True)
-
-
 def language_model(name):
     tokens = transformers.AutoTokenizer.from_pretrained(name)(" ".join(TEXTS), return_tensors="pt")
-    return pretrained("AutoModelForCausalLM", name), lambda model: centred(model(**tokens).logits)
+    return pretrained("AutoModelForCausalLM", name), lambda model: model(**tokens).logits
 
 
 def text_to_text(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(TEXTS[1], text_target="Der Zug fährt um sieben ab.", return_tensors="pt")
-    return pretrained("AutoModelForSeq2SeqLM", name), lambda model: centred(model(**tokens).logits)
+    return pretrained("AutoModelForSeq2SeqLM", name), lambda model: model(**tokens).logits
 
 
 def speech(name):
@@ -49,14 +46,14 @@ def speech(name):
     inputs = processor(sweep.numpy(), sampling_rate=16_000, return_tensors="pt")
     inputs["decoder_input_ids"] = processor.tokenizer(TEXTS[0], return_tensors="pt").input_ids
     model = pretrained("AutoModelForSpeechSeq2Seq", name)
-    return model, lambda model: centred(model(**inputs).logits)
+    return model, lambda model: model(**inputs).logits
 
 
 def vision(name):
     blobs = torch.randn(2, 3, 14, 14, generator=torch.Generator().manual_seed(0))
     images = torch.nn.functional.interpolate(blobs, size=224, mode="bicubic").tanh()
     model = pretrained("AutoModelForImageClassification", name)
-    return model, lambda model: centred(model(images).logits)
+    return model, lambda model: model(images).logits
 
 
 def sentences(name):
@@ -86,17 +83,13 @@ def reloaded(model, folder):
 @torch.no_grad()
 def check(name):
     model, answer = MODELS[name](name)
-    expected, float_bytes = answer(model), bl.report(model).nbytes
+    float_bytes = bl.report(model).nbytes
     actual = answer(bl.quantize(model))
     with tempfile.TemporaryDirectory() as folder:
         exact = torch.equal(answer(reloaded(model, folder)), actual)
         size = sum(file.stat().st_size for file in Path(folder).rglob("*.safetensors"))
-    cosine = torch.cosine_similarity(actual.double(), expected.double(), dim=-1)
-    print(
-        f"{name}: {size / float_bytes:.3f} of {float_bytes / 1e6:.0f} MB, cosine "
-        f"{cosine.mean():.5f} (lowest {cosine.min():.5f}), exact reload: {exact}"
-    )
-    return exact and size <= LARGEST_SIZE * float_bytes and cosine.mean() >= LEAST_COSINE
+    print(f"{name}: {size / float_bytes:.3f} of {float_bytes / 1e6:.0f} MB, exact reload: {exact}")
+    return exact and size <= LARGEST_SIZE * float_bytes
 
 
 if __name__ == "__main__":

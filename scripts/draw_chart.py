@@ -14,7 +14,7 @@ OURS, THEIRS = "#c2410c", "#475569"
 
 def error_of(entry):
     figures = entry["figures"]
-    return figures["kl"] if "kl" in figures else 1 - figures["cosine"]
+    return figures["kl"] if "kl" in figures else figures["error"]
 
 
 def draw(axes, result):
@@ -32,7 +32,7 @@ def draw(axes, result):
         xscale="log",
         xlim=(min(errors) / 8, max(errors) * 8),
         ylim=(0, 1.2 * max(entry["ratio"] for entry in entries)),
-        xlabel="KL from f32" if "kl" in entries[0]["figures"] else "1 - cosine with f32",
+        xlabel="KL from f32" if "kl" in entries[0]["figures"] else "error from f32",
         ylabel="speed over PyTorch f32",
     )
     axes.set_title(result["work"].split("/")[-1].replace(", ", "\n"), fontsize=9)

@@ -13,8 +13,8 @@ from bitlathe.cli import app
 from support.manual import PAGES, text_of
 
 EXPORTS = {
-    bl: "BitlatheConfig QTensor QType QWeight Scheme UnsupportedError blas compile dequantize "
-    "explain limit_isa load nn ops quantize quantize_dynamic report save",
+    bl: "BitlatheConfig QTensor QType QWeight Scheme UnsupportedError blas compare compile "
+    "dequantize explain limit_isa load nn ops quantize quantize_dynamic report save",
     bl.nn: "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Embedding GRU "
     "GRUCell LSTM LSTMCell Linear RNN RNNCell",
     bl.ops: "conv2d elementwise embedding filter_from_layout filter_to_layout from_layout linear "
@@ -23,6 +23,7 @@ EXPORTS = {
 }
 PARAMETERS = {
     bl.quantize: "model scheme layers calibration budget max_error progress",
+    bl.compare: "original quantized batches logits",
     bl.save: "model folder overwrite extras",
     bl.load: "folder model device_mesh trust_remote_code",
     bl.Scheme: "weights matmul group_size offset svd_rank hadamard codebook static",
@@ -35,7 +36,7 @@ PARAMETERS = {
 BASIC = "--scheme -s --matmul --group-size --layer --dtype --trust-remote-code"
 REFINED = (
     f"{BASIC} --calibration --self-calibrate --calibration-tokens --budget --max-error --svd-rank "
-    "--hadamard --codebook --static --text --tokens --threads --json"
+    "--hadamard --codebook --static --files --data --text --tokens --threads --json"
 )
 FLAGS = {
     "quantize": f"{REFINED} --output -o --no-compare",

@@ -5,6 +5,7 @@ The public interface is what `__all__` lists here and in `bitlathe.nn`, `bitlath
 """
 
 from bitlathe import blas, nn, ops
+from bitlathe.bench.comparison import compare
 from bitlathe.dispatch import UnsupportedError, explain, limit_isa
 from bitlathe.formats.scheme import Scheme
 from bitlathe.graph.compiled import compile
@@ -26,6 +27,7 @@ __all__ = [
     "Scheme",
     "UnsupportedError",
     "blas",
+    "compare",
     "compile",
     "dequantize",
     "explain",

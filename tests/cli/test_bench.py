@@ -30,7 +30,7 @@ def test_linear(measure):
     many_rows, from_memory, _ = found["results"]
     baseline, *_, int8, int4 = many_rows["entries"]
     assert int8["ratio"] == pytest.approx(baseline["value"] / int8["value"])
-    assert 1 > int8["figures"]["cosine"] > int4["figures"]["cosine"] > 0.99
+    assert 0 < int8["figures"]["error"] < int4["figures"]["error"] < 0.1
     assert [entry["name"] for entry in from_memory["entries"]] == ["torch.sum", *OURS]
 
 
@@ -47,7 +47,7 @@ def test_llm(measure, llama):
 
 def test_the_table_has_accuracy_and_says_why_a_peer_is_skipped(cli, bert):
     printed = cli("bench", "encoder", "--model", bert, "--patience", 0).stdout
-    for expected in ("ratio", "cosine", *OURS, "onnxruntime is not installed"):
+    for expected in ("ratio", "error", *OURS, "onnxruntime is not installed"):
         assert expected in printed
 
 

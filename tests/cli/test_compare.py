@@ -35,8 +35,8 @@ def test_unusable_text(refusal, llama, tmp_path, content, cause):
     assert cause in refusal("compare", llama, "--text", tmp_path / "notes.txt")
 
 
-def test_an_encoder_is_compared_by_cosine(cli, bert):
-    assert "output cosine" in cli("compare", bert).stdout
+def test_an_encoder_is_compared_by_its_error(cli, bert):
+    assert "output error" in cli("compare", bert).stdout
 
 
 def test_the_two_models_must_belong_together(refusal, llama, bert, quantized_llama):

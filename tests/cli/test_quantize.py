@@ -104,7 +104,8 @@ def test_other_kinds_of_model(cli, saved, tmp_path, make, sample):
     found = json.loads(cli("quantize", saved(model), "-o", tmp_path, "--json").stdout)
     assert sample in found["sample"]
     assert found["quantized"]["bytes"] < found["float"]["bytes"]
-    assert 0.99 < found["quantized"]["cosine"] < 1
+    assert 0 < found["quantized"]["error"] < 0.1
+    assert 0.99 < found["quantized"]["cosine"] < 1  # which no table shows, but scripts may read
     assert type(bl.load(tmp_path)) is type(model)
 
 

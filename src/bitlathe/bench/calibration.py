@@ -1,4 +1,4 @@
-"""Calibration batches for a model that reads text: from a file, or from the model itself."""
+"""Batches for a model that reads text: from documents, or written by the model itself."""
 
 import math
 from typing import Any
@@ -9,6 +9,7 @@ from bitlathe.bench import language
 from bitlathe.bench.samples import PROMPT_TOKENS, Inputs, sample_inputs
 from bitlathe.bench.text import Document
 from bitlathe.integrations.pretrained import Pretrained
+from bitlathe.models.tokenizing import WINDOW_TOKENS
 
 CALIBRATION_TOKENS = 4096
 _WRITTEN_TOKENS = 128  # in each text that the model writes
@@ -19,11 +20,10 @@ _OPENINGS = "The In I When How We A She Why It If For According Once def This".s
 def text_batches(subject: Pretrained, documents: list[Document], tokens: int) -> list[Inputs]:
     """The first `tokens` tokens of the documents, in pieces of the length that `compare` reads."""
     tokenizer = subject.tokenizer
-    if tokenizer is None or getattr(subject.model, "main_input_name", None) != "input_ids":
-        raise ValueError(
-            "calibration text needs a model that reads text, with its tokenizer; "
-            "for other inputs, pass calibration= to bitlathe.quantize"
-        )
+    if not subject.reads_text:
+        raise ValueError(f"a {type(subject.model).__name__} reads no text")
+    if tokenizer is None:
+        raise ValueError("the model has no tokenizer to read the text with")
     text = "\n\n".join(_as_text(tokenizer, document) for document in documents)
     if subject.is_causal:
         return [{"input_ids": ids[None]} for ids in language.windows(subject, text, tokens)]
@@ -56,9 +56,7 @@ def written_batches(subject: Pretrained, tokens: int) -> list[Inputs]:
             )
             for some in starts.split(32)
         ]
-    return [
-        {"input_ids": ids} for ids in torch.cat(written).split(language.WINDOW_TOKENS // length)
-    ]
+    return [{"input_ids": ids} for ids in torch.cat(written).split(WINDOW_TOKENS // length)]
 
 
 def _as_text(tokenizer: Any, document: Document) -> str:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.bench.accuracy import Agreement
 from bitlathe.bench.samples import PROMPT_TOKENS, token_ids
 from bitlathe.bench.timing import interleave, median_seconds
 from bitlathe.integrations.pretrained import Pretrained
+from bitlathe.models.tokenizing import WINDOW_TOKENS
 
-WINDOW_TOKENS = 512
 _DECODE_PROMPT_TOKENS = 16
 _DECODED_TOKENS = 16
 
@@ -28,18 +27,6 @@ def windows(subject: Pretrained, text: str | None, tokens: int) -> list[Tensor]:
     if not found:
         raise ValueError("the text is too short: a prediction needs at least two tokens")
     return found
-
-
-def agreements(models: Mapping[str, Any], pieces: list[Tensor]) -> dict[str, Agreement]:
-    """How each model's next-token predictions agree with the first model's."""
-    totals = {name: Agreement() for name in models}
-    for ids in pieces:
-        reference = None
-        for name, model in models.items():
-            logits = model(ids[None], use_cache=False, return_dict=True).logits[0, :-1]
-            reference = logits if reference is None else reference
-            totals[name].add(reference, logits, ids[1:])
-    return totals
 
 
 def prompt(subject: Pretrained) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.bench.samples import forward, sample_inputs
+from bitlathe.bench.samples import Inputs, forward
 from bitlathe.integrations.extras import require
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.models.calibration import evaluating
@@ -31,7 +31,7 @@ def require_drawable(path: Path) -> None:
 
 
 def layer_errors(
-    original: Pretrained, quantized: Any, text: str | None
+    original: Pretrained, quantized: Any, inputs: Inputs
 ) -> dict[str, tuple[float, float]]:
     """For each quantized layer, the relative error of its weight and of its output alone.
 
@@ -56,7 +56,6 @@ def layer_errors(
 
     watched = [Watched(s.main.value(), s.arrangement(), partial(receive, s)) for s in sites]
     with evaluating(original.model):
-        inputs = sample_inputs(original, text)
         with Watching(watched):
             forward(original.model, inputs)
         return {

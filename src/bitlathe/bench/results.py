@@ -18,7 +18,7 @@ MEGABYTES = Unit("MB", 1e6)
 GIGABYTES_PER_SECOND = Unit("GB/s", 1e9, more_is_better=True)
 TOKENS_PER_SECOND = Unit("tokens/s", more_is_better=True)
 
-Figures = Mapping[str, float]  # by name, such as {"cosine": 0.999}
+Figures = Mapping[str, float]  # by name, such as {"kl": 0.004}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitlathe.bench.answers import run
 from bitlathe.bench.text import sample_text
 from bitlathe.integrations.pretrained import Pretrained
 
@@ -52,12 +53,7 @@ def token_ids(subject: Pretrained, text: str | None, most: int) -> Tensor:
 
 def forward(model: Any, inputs: Inputs) -> Tensor:
     """The model's main output: its logits, or else its first float tensor."""
-    cast = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
-    outputs = model(**cast, return_dict=True)
-    for output in (outputs.get("logits"), *outputs.values()):
-        if isinstance(output, Tensor) and output.is_floating_point() and output.dim():
-            return output
-    raise ValueError(f"{type(model).__name__} returns no float tensor to compare")
+    return run(model, inputs)[1]
 
 
 def _seeded() -> torch.Generator:
@@ -87,16 +83,28 @@ def _picture(subject: Pretrained) -> Inputs:
     return {"pixel_values": next(pictures(subject))}
 
 
+def _extractor(subject: Pretrained) -> Any:
+    return getattr(subject.preprocessor, "feature_extractor", subject.preprocessor)
+
+
+def sampling_rate(subject: Pretrained) -> int:
+    return getattr(_extractor(subject), "sampling_rate", _SAMPLE_RATE)
+
+
 def _sound(subject: Pretrained) -> Inputs:
-    """A hummed note that wavers, as the model's own feature extractor presents it."""
-    extractor = getattr(subject.preprocessor, "feature_extractor", subject.preprocessor)
-    rate = getattr(extractor, "sampling_rate", _SAMPLE_RATE)
+    """A hummed note that wavers."""
+    rate = sampling_rate(subject)
     time = torch.arange(_SOUND_SECONDS * rate) / rate
     phase = 2 * torch.pi * 140 * time + 20 * torch.sin(5 * time)
     harmonics = torch.arange(1, 9)[:, None]
     wave = 0.1 * (torch.sin(harmonics * phase) / harmonics).sum(0) * torch.sin(9 * time)
-    wave += 0.005 * torch.randn(len(time), generator=_seeded())
-    if hasattr(extractor, "sampling_rate"):
+    return sound_inputs(subject, wave + 0.005 * torch.randn(len(time), generator=_seeded()))
+
+
+def sound_inputs(subject: Pretrained, wave: Tensor) -> Inputs:
+    """As the model's own feature extractor presents it. Without one, features are noise."""
+    if hasattr(extractor := _extractor(subject), "sampling_rate"):
+        rate = extractor.sampling_rate
         return dict(extractor(wave.numpy(), sampling_rate=rate, return_tensors="pt"))
     config = subject.model.config
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):

@@ -10,6 +10,7 @@ from typing import Any
 _MOST_CHARACTERS_PER_TOKEN = 32
 _MOST_JSON = 1 << 26  # characters
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TEXT_SUFFIXES = frozenset({".txt", ".md", ".rst", *_JSON_SUFFIXES})  # of those in a folder
 _TEXT_KEYS = ("text", "content", "messages", "prompt")
 _VISIBLE = re.compile(r"\S")
 

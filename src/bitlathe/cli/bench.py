@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from bitlathe.bench import machine, suites
+from bitlathe.bench.formatting import figure, number
 from bitlathe.bench.results import Result
 from bitlathe.cli import options, output
 from bitlathe.formats.names import look_up
@@ -62,11 +63,12 @@ def _show(suite: str, result: Result) -> None:
     for entry in result.entries:
         table.add_row(
             entry.name,
-            output.number(entry.value),
+            number(entry.value),
             *([f"{entry.ratio:.2f}x"] if rated else []),
-            *(output.figure(n, entry.figures[n]) if n in entry.figures else "" for n in figures),
+            *(figure(n, entry.figures[n]) if n in entry.figures else "" for n in figures),
         )
     output.show(f"\n{suite}: {result.work}")
-    output.show(table)
+    if result.entries:
+        output.show(table)
     for peer, reason in result.skipped.items():
         output.show(f"skipped {peer}: {reason}")

@@ -1,39 +1,21 @@
 """`bitlathe compare`"""
 
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from bitlathe.bench import plots
-from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
+from bitlathe.bench import advice, plots
+from bitlathe.bench.comparison import Comparison, measure, table
+from bitlathe.bench.data import DEFAULT_TOKENS, Data, Texts, comparison_batches, read_data
+from bitlathe.bench.samples import Inputs
 from bitlathe.bench.text import read_text
 from bitlathe.cli import options, output, request_options
+from bitlathe.cli.request import Request
 from bitlathe.formats.names import dtype_name
+from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
-
-
-def _speed(before: float, after: float) -> str:
-    return f"{after / before:.2f}x speed"
-
-
-def _unsaid(before: float, after: float) -> str:
-    return ""
-
-
-# Each figure's label, and how to word its change.
-_ROWS: dict[str, tuple[str, Callable[[float, float], str]]] = {
-    "bytes": ("size", lambda before, after: f"{after / before:.2f}x size"),
-    "decode_tokens_per_second": ("decode, tokens/s", _speed),
-    "prefill_tokens_per_second": ("prefill, tokens/s", _speed),
-    "forward_ms": ("forward pass, ms", lambda before, after: _speed(after, before)),
-    "perplexity": ("perplexity", lambda before, after: f"{after / before - 1:+.1%}"),
-    "kl": ("KL from float", _unsaid),
-    "top1": ("top-1 agreement", _unsaid),
-    "cosine": ("output cosine", _unsaid),
-    "error": ("output error", _unsaid),
-}
 
 
 def run(
@@ -48,6 +30,7 @@ def run(
     ] = None,
     *,
     request: request_options.Refined,
+    data: options.DataPath = None,
     text: options.Text = None,
     tokens: options.Tokens = DEFAULT_TOKENS,
     plot: Annotated[
@@ -61,7 +44,7 @@ def run(
     """Compare a model with its quantized form: size, speed and error."""
     if plot:
         plots.require_drawable(plot)
-    sample = read_text(text, tokens) if text else None
+    sample = read_sample(data, text, tokens, request)
     source = Source.find(model, trust_remote_code)
     source.require_float()
     checkpoint = None if saved is None else Source.find(saved, trust_remote_code)
@@ -71,30 +54,36 @@ def run(
         request.require_no_options(checkpoint)
 
     original = request.load(source)
+    batches, origin = comparison_batches(original, sample, tokens)
     quantized = request.load(checkpoint).model if checkpoint else request.apply(original.twin())
     with output.step("Comparing"):
-        comparison = compare(original, quantized, sample, tokens)
+        comparison = compare(original, quantized, batches, origin, request)
     if plot:
         with output.step(f"Drawing {plot}"):
-            plots.draw_layer_errors(plots.layer_errors(original, quantized, sample), plot)
+            plots.draw_layer_errors(plots.layer_errors(original, quantized, batches[0]), plot)
 
     if as_json:
         facts = {"saved": saved} if checkpoint else {"scheme": request.label}
-        output.show_json({"model": model, **facts, "sample": comparison.sample, **comparison.sides})
+        output.show_json({"model": model, **facts, **comparison})
     else:
-        show_comparison(
-            comparison, dtype_name(request.dtype), "quantized" if checkpoint else request.label
-        )
+        label = "quantized" if checkpoint else request.label
+        output.show(f"\n{table(comparison, dtype_name(request.dtype), label)}")
 
 
-def show_comparison(comparison: Comparison, float_name: str, quantized_name: str) -> None:
-    table = output.table("", float_name, quantized_name, "change")
-    for name, before in comparison.sides["float"].items():
-        after = comparison.sides["quantized"][name]
-        label, change = _ROWS[name]
-        cells = (output.figure(name, value) for value in (before, after))
-        table.add_row(label, *cells, change(before, after))
-    output.show("")
-    output.show(table)
-    if comparison.sample:
-        output.show(f"Measured on {comparison.sample}.")
+def read_sample(data: Path | None, text: Path | None, tokens: int, request: Request) -> Data | None:
+    if data and text:
+        raise ValueError("give --data or --text, not both")
+    if text and not text.is_dir():
+        return Texts([read_text(text, tokens)], tokens)
+    return read_data(path, tokens, request.most_files) if (path := data or text) else None
+
+
+def compare(
+    original: Pretrained, quantized: Any, batches: list[Inputs], origin: str, request: Request
+) -> Comparison:
+    spelling = advice.COMMAND_LINE
+    if request.calibrates:
+        spelling = replace(spelling, calibration=None)
+    elif original.is_causal:
+        spelling = replace(spelling, calibration="--calibration FILE, --self-calibrate")
+    return measure(original, quantized, batches, origin, spelling)

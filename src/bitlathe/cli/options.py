@@ -34,6 +34,14 @@ Text = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="UTF-8 text to compare on, in place of the built-in text."),
 ]
+DataPath = Annotated[
+    Path | None,
+    typer.Option(
+        "--data",
+        metavar="PATH",
+        help="Compare on this folder or file of pictures, sound or text.",
+    ),
+]
 Tokens = Annotated[
     int,
     typer.Option(min=2, max=MOST_TOKENS, metavar="N", help="Compare on at most this many tokens."),

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import bitlathe as bl
-from bitlathe.bench.comparison import DEFAULT_TOKENS, Comparison, compare
-from bitlathe.bench.text import read_text
+from bitlathe.bench.comparison import of_sizes, table
+from bitlathe.bench.data import DEFAULT_TOKENS, comparison_batches
+from bitlathe.bench.formatting import megabytes
 from bitlathe.cli import options, output, request_options
-from bitlathe.cli.compare import show_comparison
+from bitlathe.cli.compare import compare, read_sample
 from bitlathe.cli.errors import describe
 from bitlathe.cli.request import Request
 from bitlathe.formats.names import dtype_name
@@ -23,8 +24,6 @@ from bitlathe.integrations.source import SentenceModules, Source
 from bitlathe.integrations.workers import Workers, join_workers
 from bitlathe.models.checkpoints.staging import require_empty
 from bitlathe.models.checkpoints.unfinished import Unfinished
-
-_NOTICEABLE_KL = 0.05
 
 
 def run(
@@ -40,6 +39,7 @@ def run(
     no_compare: Annotated[
         bool, typer.Option("--no-compare", help="Skip the table of size, speed and error.")
     ] = False,
+    data: options.DataPath = None,
     text: options.Text = None,
     tokens: options.Tokens = DEFAULT_TOKENS,
     threads: options.Threads = None,
@@ -48,7 +48,7 @@ def run(
 ) -> None:
     """Quantize a model, save it, and compare it with the original."""
     _require_writable(folder)
-    sample = read_text(text, tokens) if text else None
+    sample = read_sample(data, text, tokens, request)
     source = Source.find(model, trust_remote_code)
     source.require_float()
 
@@ -58,26 +58,26 @@ def run(
     if not workers.is_leader:
         return
 
-    comparison = Comparison({"float": {"bytes": float_bytes}, "quantized": {"bytes": saved_bytes}})
+    comparison = of_sizes(float_bytes, saved_bytes)
     if not no_compare:
         try:
             _require_memory(float_bytes + saved_bytes)
             with output.step("Comparing"):
-                comparison = compare(*_load_both(source, request, folder), sample, tokens)
+                original, quantized = _load_both(source, request, folder)
+                batches, origin = comparison_batches(original, sample, tokens)
+                comparison = compare(original, quantized, batches, origin, request)
         except Exception as error:  # a model may need inputs that we cannot make up
             warnings.warn(f"saved, but only sizes are compared: {describe(error)}", stacklevel=1)
 
     if as_json:
         facts = {"model": model, "output": str(folder), "scheme": request.label}
-        output.show_json({**facts, "sample": comparison.sample, **comparison.sides})
+        output.show_json({**facts, **comparison})
     else:
         dtype = dtype_name(request.dtype)
         if not no_compare:
-            show_comparison(comparison, dtype, request.label)
-        before, after = output.megabytes(float_bytes), output.megabytes(saved_bytes)
+            output.show(f"\n{table(comparison, dtype, request.label)}")
+        before, after = megabytes(float_bytes), megabytes(saved_bytes)
         output.show(f"Wrote {folder}: {after}, from {before} in {dtype}")
-    if comparison.sides["quantized"].get("kl", 0) > _NOTICEABLE_KL and not request.calibrates:
-        output.note("To get closer to the float model, add --calibration FILE or --self-calibrate.")
 
 
 def _stream(source: Source, request: Request, folder: Path, workers: Workers) -> tuple[int, int]:
@@ -123,8 +123,8 @@ def _require_memory(nbytes: int) -> None:
     )
     if nbytes > memory:
         raise OSError(
-            f"the two models need {output.megabytes(nbytes)} of memory, "
-            f"and this machine has {output.megabytes(memory)}"
+            f"the two models need {megabytes(nbytes)} of memory, "
+            f"and this machine has {megabytes(memory)}"
         )
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import bitlathe as bl
-from bitlathe.bench.calibration import CALIBRATION_TOKENS, text_batches, written_batches
+from bitlathe.bench.calibration import CALIBRATION_TOKENS, written_batches
+from bitlathe.bench.data import DEFAULT_FILES, Data, Pictures, Sounds
 from bitlathe.bench.samples import Inputs
-from bitlathe.bench.text import Document
 from bitlathe.cli import output
 from bitlathe.integrations import pretrained
 from bitlathe.integrations.pretrained import Pretrained
@@ -23,13 +23,14 @@ class Request:
     dtype: torch.dtype
     explicit: bool  # whether any option said how to quantize
     goal: Goal = field(default_factory=Goal)
-    documents: list[Document] | None = None
+    calibration: Data | None = None
     self_calibrate: bool = False
     calibration_tokens: int = CALIBRATION_TOKENS
+    most_files: int = DEFAULT_FILES
 
     @property
     def calibrates(self) -> bool:
-        return self.self_calibrate or self.documents is not None
+        return self.self_calibrate or self.calibration is not None
 
     @property
     def needs_whole_model(self) -> bool:
@@ -56,8 +57,12 @@ class Request:
     def apply(self, subject: Pretrained) -> Any:
         """Quantize the subject's model in place, and return it."""
         batches = self._batches(subject)
-        tokens = sum(batch["input_ids"].numel() for batch in batches or ())
-        how = f", calibrating on {tokens:,} tokens" if batches else ""
+        how = ""
+        if isinstance(self.calibration, Pictures | Sounds):
+            how = f", calibrating on {self.calibration.origin}"
+        elif batches:
+            tokens = sum(batch["input_ids"].numel() for batch in batches)
+            how = f", calibrating on {tokens:,} tokens"
         with output.step(f"Quantizing to {self.label}{how}") as progress:
             return bl.quantize(
                 subject.model,
@@ -77,8 +82,8 @@ class Request:
             )
 
     def _batches(self, subject: Pretrained) -> list[Inputs] | None:
-        if self.documents is not None:
-            return text_batches(subject, self.documents, self.calibration_tokens)
+        if self.calibration is not None:
+            return self.calibration.batches(subject)
         if self.self_calibrate:
             with output.step("Writing calibration text"):
                 return written_batches(subject, self.calibration_tokens)

@@ -8,7 +8,7 @@ import torch
 from typer import Option
 
 from bitlathe.bench.calibration import CALIBRATION_TOKENS
-from bitlathe.bench.text import read_documents
+from bitlathe.bench.data import DEFAULT_FILES, read_data
 from bitlathe.cli.groups import Group
 from bitlathe.cli.options import MOST_TOKENS
 from bitlathe.cli.request import Request
@@ -78,7 +78,8 @@ Basic = Annotated[Request, Group(_basic)]
 def _refined(
     basic: Basic,
     calibration: Annotated[
-        Path | None, Option(metavar="FILE", help="Calibrate on this plain text, .jsonl or .json.")
+        Path | None,
+        Option(metavar="PATH", help="Calibrate on this folder or file of text, pictures or sound."),
     ] = None,
     self_calibrate: Annotated[
         bool, Option("--self-calibrate", help="Calibrate a language model on text that it writes.")
@@ -86,6 +87,9 @@ def _refined(
     calibration_tokens: Annotated[
         int, Option(min=2, max=MOST_TOKENS, metavar="N", help="Calibrate on this many tokens.")
     ] = CALIBRATION_TOKENS,
+    files: Annotated[
+        int, Option(min=1, metavar="N", help="Read at most this many of a folder's files.")
+    ] = DEFAULT_FILES,
     budget: Annotated[
         str | None,
         Option(metavar="SIZE", help="Choose each layer's bits to fit a size, such as 80MB."),
@@ -108,7 +112,7 @@ def _refined(
     if calibration and self_calibrate:
         raise ValueError("give --calibration or --self-calibrate, not both")
     if static and not (calibration or self_calibrate):
-        raise ValueError("--static needs --calibration FILE or --self-calibrate")
+        raise ValueError("--static needs --calibration PATH or --self-calibrate")
     scheme = replace(
         basic.recipe.scheme, svd_rank=svd_rank, hadamard=hadamard, codebook=codebook, static=static
     )
@@ -116,11 +120,11 @@ def _refined(
         basic,
         recipe=replace(basic.recipe, scheme=scheme),
         goal=Goal.of(budget, max_error),
-        documents=read_documents(calibration, calibration_tokens) if calibration else None,
+        calibration=read_data(calibration, calibration_tokens, files) if calibration else None,
         self_calibrate=self_calibrate,
         calibration_tokens=calibration_tokens,
     )
-    return replace(refined, explicit=basic.explicit or refined != basic)
+    return replace(refined, explicit=basic.explicit or refined != basic, most_files=files)
 
 
 Refined = Annotated[Request, Group(_refined)]

@@ -32,10 +32,13 @@ class Pretrained:
         return found if hasattr(found, "encode") else None
 
     @property
+    def reads_text(self) -> bool:
+        return getattr(self.model, "main_input_name", None) == "input_ids"
+
+    @property
     def writes_text(self) -> bool:
         """Whether it generates text from text."""
-        reads_text = getattr(self.model, "main_input_name", None) == "input_ids"
-        return reads_text and bool(self.model.can_generate())
+        return self.reads_text and bool(self.model.can_generate())
 
     @property
     def is_causal(self) -> bool:

@@ -7,26 +7,24 @@ together, and stops as soon as it is past that block.
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bitlathe.compat.torch import autocast_off, tree_leaves
+from bitlathe.compat.torch import autocast_off
 from bitlathe.fit.inputs import Inputs, bytes_for
 from bitlathe.formats.scheme import Scheme, weight_format
+from bitlathe.models.batches import Batch, call, in_eval_mode
 from bitlathe.models.sites import Site
 from bitlathe.models.watching import Watched, Watching
 from bitlathe.models.wording import first_and_more, trying_to
 from bitlathe.nn._recurrent_stack import FusedRecurrence
 from bitlathe.nn._weight import QuantizedWeight
 
-Batch = Tensor | Sequence[Any] | Mapping[str, Any]
-Calibration = Iterable[Batch] | Tensor | Mapping[str, Any]
 Job = tuple[Site, Scheme]
 CalibratedJob = tuple[Site, Scheme, list[Inputs] | None]  # with the inputs of each matrix
 Calibrator = Callable[[Sequence[Job]], Iterator[CalibratedJob]]
@@ -36,39 +34,11 @@ _SHARE_OF_MODEL = 1 / 4
 _SMALLEST_ALLOWANCE = 256 << 20
 
 
-def as_batches(calibration: Calibration) -> list[Batch]:
-    """A tensor or a dict alone is one batch."""
-    if isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable):
-        raise TypeError(f"calibration must be a list of batches, not {type(calibration).__name__}")
-    batches = [calibration] if isinstance(calibration, Tensor | Mapping) else list(calibration)
-    for batch in batches:
-        if not isinstance(batch, Tensor | tuple | list | Mapping):
-            raise TypeError(
-                "a calibration batch is a tensor, a tuple of arguments or a dict of keywords, "
-                f"not {type(batch).__name__}"
-            )
-    if not any(_holds_values(batch) for batch in batches):
-        raise ValueError("the calibration set is empty")
-    return [batch for batch in batches if _holds_values(batch)]
-
-
-def call(model: nn.Module, batch: Batch) -> Any:
-    try:
-        if isinstance(batch, Mapping):
-            return model(**batch)
-        return model(batch) if isinstance(batch, Tensor) or _is_packed(batch) else model(*batch)
-    except TypeError as error:
-        error.add_note("A calibration batch holds the model's own arguments: no labels, no text.")
-        raise
-
-
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Without dropout or updates to running statistics, and in operators that can be watched."""
     with ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
+        stack.enter_context(in_eval_mode(model))
         fused_attention = torch.backends.mha.get_fastpath_enabled()
         stack.callback(torch.backends.mha.set_fastpath_enabled, fused_attention)
         torch.backends.mha.set_fastpath_enabled(False)
@@ -185,13 +155,3 @@ def _blocks(jobs: Sequence[Job], allowance: float) -> Iterator[list[Job]]:
         block.append((site, scheme))
         held += needed
     yield block
-
-
-def _holds_values(batch: Batch) -> bool:
-    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    return any(tensor.numel() for tensor in tensors) if tensors else bool(leaves)
-
-
-def _is_packed(batch: object) -> bool:
-    return isinstance(batch, nn.utils.rnn.PackedSequence)

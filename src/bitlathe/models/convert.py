@@ -11,13 +11,8 @@ from torch import Tensor, nn
 
 from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.scheme import Scheme
-from bitlathe.models.calibration import (
-    Calibration,
-    Calibrator,
-    as_batches,
-    calibrated,
-    uncalibrated,
-)
+from bitlathe.models.batches import Batches, as_batches
+from bitlathe.models.calibration import Calibrator, calibrated, uncalibrated
 from bitlathe.models.kinds import SWAPS
 from bitlathe.models.libraries import library_models
 from bitlathe.models.recipe import BY_REQUEST, Decisions, Layers, Recipe, decide
@@ -38,7 +33,7 @@ def quantize(
     scheme: Scheme | str = "int8",
     *,
     layers: Layers | None = None,
-    calibration: Calibration | None = None,
+    calibration: Batches | None = None,
     budget: float | str | None = None,
     max_error: float | None = None,
     progress: Progress | None = None,
@@ -51,15 +46,16 @@ def quantize(
         scheme: For every layer. Under 8 bits, embeddings and the output head get int8 instead.
         layers: Glob patterns on module names, each mapped to a scheme or to None for float.
             The first match wins.
-        calibration: Sample batches, each a tensor, a tuple of arguments or a dict of keywords.
-            Weights are then rounded to keep the layers' outputs close, rather than themselves.
+        calibration: Sample batches, each a tensor, a tuple of arguments or a dict of keywords,
+            or strings if the model has its own tokenizer. Weights are then rounded to keep the
+            layers' outputs close, rather than themselves.
         budget: The most that the weights may take, in bytes or as `"80MB"`. Each weight that
             `layers` does not name gets the scheme at a width of its own, from 2 to 8 bits.
         max_error: Choose widths instead so that no weight's relative error exceeds this.
         progress: Called after each weight with its name, how many are done, and of how many.
     """
     recipe, goal = Recipe.of(scheme, layers), Goal.of(budget, max_error)
-    batches = None if calibration is None else as_batches(calibration)
+    batches = None if calibration is None else as_batches(calibration, model)
     model = detached_if_bare(model)
     decisions = goal.pursue(model, recipe, decide(model, recipe), batches)
     carry_out(decisions, progress, partial(calibrated, model, batches))

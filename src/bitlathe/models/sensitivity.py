@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe.compat.torch import tree_leaves
-from bitlathe.models.calibration import Batch, call, evaluating
+from bitlathe.models.batches import Batch, call
+from bitlathe.models.calibration import evaluating
 from bitlathe.models.sites import Site
 
 _BATCHES = 4  # each costs a backward pass, and more would barely change the ranking

@@ -13,7 +13,7 @@ from bitlathe.formats.numbers import Float
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.models import sensitivity
-from bitlathe.models.calibration import Batch
+from bitlathe.models.batches import Batch
 from bitlathe.models.recipe import Decisions, Recipe, output_heads, pattern_for
 from bitlathe.models.sites import Site
 from bitlathe.models.wording import trying_to

@@ -1,4 +1,4 @@
-"""A text encoder on one sequence: time, and the cosine of its last hidden states."""
+"""A text encoder on one sequence: time, and the error of its last hidden states."""
 
 from collections.abc import Iterator
 

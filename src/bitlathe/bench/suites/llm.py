@@ -5,6 +5,7 @@ from functools import partial
 
 import bitlathe as bl
 from bitlathe.bench import language, peers
+from bitlathe.bench.accuracy import scores
 from bitlathe.bench.results import MEGABYTES, TOKENS_PER_SECOND, Result, against_first
 from bitlathe.bench.suites import SCHEMES, Options
 
@@ -23,8 +24,8 @@ def run(options: Options) -> Iterator[Result]:
     models = {"torch f32": subject.model, **others, **ours}
 
     sizes = {name: peers.size_in_bytes(model) for name, model in models.items()}
-    agreements = language.agreements(models, language.windows(subject, None, TOKENS))
-    figures = {name: agreement.figures() for name, agreement in agreements.items()}
+    batches = [ids[None] for ids in language.windows(subject, None, TOKENS)]
+    figures = {name: score.figures() for name, score in scores(models, batches).items()}
     yield against_first(f"{title}, size", MEGABYTES, sizes, figures, skipped)
 
     prompt = language.prompt(subject)
