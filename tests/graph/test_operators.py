@@ -1,11 +1,13 @@
 """Each rule and kernel against PyTorch's own operator."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from support.guard import guarded
-from support.plans import check
+from support.plans import check, planned
 
 
 def kernels(choices):
@@ -76,7 +78,7 @@ def test_loops_stay_inside_their_tensors():
     compiled = torch.compile(lambda x: (x * 2).softmax(-1), backend="bitlathe", dynamic=True)
     for length in (2, 15, 17, 33):
         x = guarded(torch.randn(3, length))
-        torch.testing.assert_close(compiled(x), (x * 2).softmax(-1))
+        torch.testing.assert_close(planned(compiled, x), (x * 2).softmax(-1))
 
 
 def test_attention(isa):
@@ -99,7 +101,7 @@ def test_attention_stays_within_its_operands_at_any_number_of_queries():
         shapes = [(1, 3, queries, 7), (1, 3, keys, 7), (1, 3, keys, 7), (queries, keys)]
         *operands, mask = (guarded(torch.randn(shape)) for shape in shapes)
         expected = F.scaled_dot_product_attention(*operands, mask)
-        torch.testing.assert_close(attend(*operands, mask), expected)
+        torch.testing.assert_close(planned(attend, *operands, mask), expected)
     sideways = torch.randn(keys, queries).T
     assert kernels(check(F.scaled_dot_product_attention, *operands, sideways))[-1] == "attention"
 
@@ -154,7 +156,7 @@ def test_writes_reach_arguments_and_their_views():
         torch.ones(4),
         torch.compile(lambda a, b: (b * 3, a.add_(1))[0] + b, backend="bitlathe"),
     )
-    assert compiled(x, x[:]).tolist() == [5.0] * 4
+    assert planned(compiled, x, x[:]).tolist() == [5.0] * 4
 
 
 def test_random_numbers_are_drawn_in_order():
@@ -163,7 +165,7 @@ def test_random_numbers_are_drawn_in_order():
         return F.dropout(x + 1) + torch.randn_like(x)
 
     x, results = torch.ones(50), []
-    for function in (noisy, torch.compile(noisy, backend="bitlathe")):
+    for function in (noisy, partial(planned, torch.compile(noisy, backend="bitlathe"))):
         torch.manual_seed(1)
         results.append(function(x))
     torch.testing.assert_close(*results)

@@ -8,7 +8,7 @@ import pytest
 import bitlathe as bl
 from integrations.test_architectures import ARCHITECTURES, answer, tiny_model
 from support import THOROUGH
-from support.plans import left_to_pytorch
+from support.plans import planned
 from tiny_models import error
 
 _USUAL = ("gpt2", "t5", "vit", "mixtral")
@@ -27,5 +27,4 @@ _USUAL = ("gpt2", "t5", "vit", "mixtral")
 def test_architecture(kind, loader):
     model = bl.quantize(tiny_model(loader, kind), bl.Scheme("int8", matmul="int16"))
     expected = answer(model)
-    assert error(answer(bl.compile(model)), expected) < 2e-3
-    assert "plan" not in left_to_pytorch(answer, model)
+    assert error(planned(answer, bl.compile(model)), expected) < 2e-3

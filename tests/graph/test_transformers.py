@@ -13,7 +13,7 @@ import bitlathe as bl
 from bitlathe.graph import traced
 from bitlathe.graph.direct import DirectCall
 from bitlathe.integrations.decoding import TransformersDecoding
-from support.plans import left_to_pytorch, thorough
+from support.plans import left_to_pytorch, planned, thorough
 from tiny_models import TOKENS, causal_model, error
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -158,7 +158,7 @@ def bert(seed=0):
 
 
 def same_states(models, ids=TOKENS, tolerance=1e-3, **options):
-    ours, theirs = (model(ids, **options) for model in models)
+    ours, theirs = planned(models[0], ids, **options), models[1](ids, **options)
     assert type(ours) is type(theirs) and ours.keys() == theirs.keys()
     assert ours.last_hidden_state.dtype == theirs.last_hidden_state.dtype
     assert error(ours[0], theirs[0]) < tolerance
@@ -245,12 +245,13 @@ def test_images_come_back_contiguous(traces):
     assert traces() == (1, 0)
 
 
-@thorough
-def test_a_call_that_changes_the_model_goes_through_dynamo(traces):
-    models = twins(bert())  # transformers adds hooks to collect these states
-    ours, theirs = (model(TOKENS, output_hidden_states=True).hidden_states for model in models)
-    assert error(torch.stack(ours), torch.stack(theirs)) < 1e-3
-    assert traces()[0] == 0 < traces()[1]
+def test_a_model_that_sets_itself_up_is_traced_on_the_next_call(traces):
+    model, eager = twins(bert())  # transformers adds hooks to collect these states
+    expected = torch.stack(eager(TOKENS, output_hidden_states=True).hidden_states)
+    for call in (model, partial(planned, model)):
+        states = call(TOKENS, output_hidden_states=True).hidden_states
+        assert error(torch.stack(states), expected) < 1e-3
+    assert traces() == (1, 0)
 
 
 def test_a_bad_input_raises_what_it_would_eagerly(traces):

@@ -14,6 +14,14 @@ def left_to_pytorch(function, *args, **kwargs):
     return [c.op for c in bl.explain(function, *args, **kwargs) if c.kernel == "pytorch"]
 
 
+def planned(function, *args, **kwargs):
+    """The result of a call that must run as native plans, with no whole graph left to PyTorch."""
+    results = []
+    choices = bl.explain(lambda: results.append(function(*args, **kwargs)))
+    assert {c.kernel for c in choices if c.op == "plan"} == {"plan.native"}, choices
+    return results[0]
+
+
 def check(function, *args, tolerance=1e-4, dynamic=False):
     """Results, their strides, and what becomes of the arguments. Returns the kernel choices."""
     compiled, results = torch.compile(function, backend="bitlathe", dynamic=dynamic), []
@@ -28,6 +36,7 @@ def check(function, *args, tolerance=1e-4, dynamic=False):
     )
     whole = [c.rejected for c in choices if (c.op, c.kernel) == ("plan", "pytorch")]
     assert not whole
+    assert choices, "no plan ran"
     return choices
 
 

@@ -1,8 +1,10 @@
 """transformers' private names, each with a public way round. Importing this does not import it."""
 
+from functools import cache
 from typing import Any
 
 from bitlathe.compat import find, warn_of_missing
+from bitlathe.compat.torch import has_dispatch_mode
 
 # Where models look their attention, mask and expert functions up by name.
 _INTERFACES = (
@@ -25,3 +27,15 @@ def registries() -> list[dict[str, Any]] | None:
             warn_of_missing(path, "compiling takes longer")
             return None
     return list(found.values())
+
+
+@cache
+def keep_fake_tensors_out_of_caches() -> None:
+    """Some models remember tensors, such as position tables, unless they are being compiled.
+
+    torch says that to every thread or to none. A thread that traces has a dispatch mode of its own,
+    so the remembering is taught to look at that too.
+    """
+    owner = find("transformers.pytorch_utils")
+    if is_compiling := getattr(owner, "is_torchdynamo_compiling", None):
+        owner.is_torchdynamo_compiling = lambda: is_compiling() or has_dispatch_mode()

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from bitlathe.dispatch import Choice, record
-from bitlathe.dispatch.isa import REFERENCE
-from bitlathe.graph.plan import planner
+from bitlathe.compat.dynamo import SET_GRAD_ENABLED, FakeTensor, guard_scalar
+from bitlathe.compat.torch import is_any_autocast_enabled
+from bitlathe.dispatch import record
+from bitlathe.graph import interrupts
+from bitlathe.graph.eager import eager_choice, reason_of
+from bitlathe.graph.plan import Planner
 from bitlathe.graph.recorder import Recorder, trace
 
 Runner = Callable[..., Any]
@@ -24,11 +25,16 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Runner:
         return _eager(module, reason)
     examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
     try:
-        plan = planner(trace(partial(_run, module), examples))
+        with interrupts.held():
+            planner = Planner(trace(partial(_run, module), examples))
     except Exception as error:  # whatever stops the tracer, PyTorch can still run the graph
-        return _eager(module, str(error).partition("\n")[0] or repr(error))
-    off = _eager(module, "generated code is off")
-    return lambda *arguments: (plan() or off)(*arguments)
+        return _eager(module, reason_of(error))
+
+    def run(*arguments: Any) -> Any:
+        plan = planner()
+        return (_eager(module, plan) if isinstance(plan, str) else plan)(*arguments)
+
+    return run
 
 
 def _run(module: fx.GraphModule, recorder: Recorder, arguments: list[Any]) -> list[Any]:
@@ -52,10 +58,13 @@ class _Interpreter(fx.Interpreter):
         example = _example(n)
         if n.target == "item" and isinstance(example, torch.SymFloat):
             return guard_scalar(example)  # a Python float that Dynamo passes as a tensor
+        self._recorder.passed_through = None
         result = super().run_node(n)
         if n.args and isinstance(source := n.args[0], fx.Node):
             ours = self.env[source], result
-            if _are_aliases(*ours) != _are_aliases(_example(source), example):
+            # Dynamo takes a dropout that drops nothing for a copy. The recorder knows better.
+            is_known = result is self._recorder.passed_through
+            if not is_known and _are_aliases(*ours) != _are_aliases(_example(source), example):
                 self._recorder.estranged.update(x.untyped_storage() for x in ours)
         return result
 
@@ -71,14 +80,14 @@ def _are_aliases(a: Any, b: Any) -> bool:
 
 def _changes_mode(module: fx.GraphModule) -> str | None:
     """A plan is arithmetic only: it would leave torch's modes as it found them."""
-    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    switches = module.graph.find_nodes(op="call_function", target=SET_GRAD_ENABLED)
     if any(node.args[0] for node in switches) or (switches and torch.is_grad_enabled()):
         return "it switches gradients"
-    return "autocast is on" if torch._C._is_any_autocast_enabled() else None
+    return "autocast is on" if is_any_autocast_enabled() else None
 
 
 def _eager(module: fx.GraphModule, reason: str) -> Runner:
-    choice = Choice("plan", "pytorch", REFERENCE, "a whole graph", {"plan.native": reason})
+    choice = eager_choice("a whole graph", reason)
 
     def run(*arguments: Any) -> Any:
         record(choice)

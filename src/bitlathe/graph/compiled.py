@@ -1,17 +1,33 @@
 """`compile`: the call of a module, routed through a tracer to native plans."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from types import FunctionType
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import cache, cached_property, wraps
+from types import MethodType
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from bitlathe.compat import warn_of_missing
+from bitlathe.compat.torch import (
+    CAN_REPLACE_CALLS,
+    call_eagerly,
+    has_global_forward_hooks,
+    has_global_forward_pre_hooks,
+    is_any_autocast_enabled,
+    replace_call,
+    replaced_call,
+)
+from bitlathe.dispatch import record
+from bitlathe.graph import interrupts
+from bitlathe.graph.eager import eager_choice, reason_of
+from bitlathe.graph.outlines import is_own_forward
+from bitlathe.models.pipelines import called_parts, require_model
 from bitlathe.ops._operands import is_observed
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 class Library(Protocol):
@@ -37,80 +53,136 @@ class Library(Protocol):
 
 LIBRARIES: list[Library] = []
 _MOST_GRAPHS = 32  # for one model; any further kind of input runs eagerly
+_GRADIENTS = "gradients are on"
+_CALLED: ContextVar[nn.Module | None] = ContextVar("called", default=None)  # the innermost
 
 
 def compile(model: Model) -> Model:
     """Make `model(...)` run as fused native plans, in place, and return the model.
 
-    The first call with each new kind of input traces the model, which takes seconds. Operators that
-    have no kernel run in PyTorch, and with gradients on the whole model does.
+    It takes a module, or a pipeline of transformers or diffusers. The first call with each new kind
+    of input traces the model, which takes seconds. Operators that have no kernel run in PyTorch,
+    and with gradients on the whole model does.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"compile takes a torch.nn.Module, not {type(model).__name__}; "
-            'for a function, use torch.compile(function, backend="bitlathe")'
-        )
-    modules: list[nn.Module] = [model]
-    modules += (part for each in LIBRARIES for part in each.entry_points(model))
-    for module in modules:
-        if not is_compiled(module):
-            module._compiled_call_impl = _CompiledCall(module)
+    require_model("compile", model, 'for a function, use torch.compile(f, backend="bitlathe")')
+    if can_trace():
+        for module in _entry_points(model):
+            if not is_compiled(module):
+                replace_call(module, _CompiledCall(module))
     return model
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module._compiled_call_impl, _CompiledCall)
+    return isinstance(replaced_call(module), _CompiledCall)
 
 
-def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+@cache
+def can_trace() -> bool:
+    """Whether this version of torch has all the names that tracing needs. If not, it warns."""
+    missing = None if CAN_REPLACE_CALLS else "torch.nn.Module._compiled_call_impl"
+    try:
+        with interrupts.held():  # a library that is half imported cannot be imported again
+            import bitlathe.compat.dynamo  # noqa: F401
+    except (ImportError, AttributeError) as error:
+        missing = f"torch._dynamo of the expected kind ({reason_of(error)})"
+    if missing:
+        warn_of_missing(missing, "compiled models run eagerly")
+    return not missing
 
 
-def _needs_each_operator() -> bool:
-    """Whether something outside the model follows or alters what it does, which a plan hides."""
-    return (
-        torch.compiler.is_dynamo_compiling()  # as a part of a larger model
-        or torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or is_observed()
-        or bool(_global_forward_hooks or _global_forward_pre_hooks)
-    )
+def _entry_points(model: Any) -> Iterator[nn.Module]:
+    for part in called_parts(model):
+        yield part
+        yield from (inner for library in LIBRARIES for inner in library.entry_points(part))
+
+
+def _objection() -> str | None:
+    """To a plan, which hides its operators from whatever follows or alters them."""
+    if torch.is_grad_enabled():
+        return _GRADIENTS
+    if is_any_autocast_enabled():
+        return "autocast is on"
+    if is_observed() or has_global_forward_hooks() or has_global_forward_pre_hooks():
+        return "a tracer, a transform or a global hook watches its operators"
+    return None
 
 
 class _CompiledCall:
     def __init__(self, module: nn.Module) -> None:
-        from bitlathe.graph.backend import backend  # Dynamo takes a second to import
-        from bitlathe.graph.direct import DirectCall
+        from bitlathe.graph.direct import DirectCall  # these import torch's tracers
 
-        self._module = module
+        self._module, self._has_warned = module, False
         library = next((each for each in LIBRARIES if each.owns(module)), None)
         generates = library is not None and library.adopt(module)
         self._decoding = library if generates else None
         self._run: Callable[..., Any] = self._through_dynamo
+        if library is not None:
+            _route_forward(module)
         if library is not None and (registries := library.registries()) is not None:
             self._run = DirectCall(module, registries, self._run, _MOST_GRAPHS, generates=generates)
-        # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
-        own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
-        self._traced = torch.compile(own, backend=backend, dynamic=generates or None)
-        self._settings = {
-            "specialize_float": True,
-            "automatic_dynamic_shapes": not generates,  # each cache would get a length of its own
-            "skip_nnmodule_hook_guards": False,
-            "recompile_limit": _MOST_GRAPHS,
-        }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _needs_each_operator():
-            return self._module._call_impl(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():  # as a part of a larger model
+            return call_eagerly(self._module, *args, **kwargs)
+        token = _CALLED.set(self._module)
+        try:
+            return self._call(args, kwargs)
+        finally:
+            _CALLED.reset(token)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if reason := _objection():
+            self._explain(reason)
+            return call_eagerly(self._module, *args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):
-            return self._module._call_impl(*args, **kwargs)
+            return call_eagerly(self._module, *args, **kwargs)
         return self._run(*args, **kwargs)
+
+    def _explain(self, reason: str) -> None:
+        record(eager_choice("the whole model", reason))
+        if reason is _GRADIENTS and not (self._has_warned or self._module.training):
+            self._has_warned = True
+            warnings.warn(
+                f"this compiled {type(self._module).__name__} runs eagerly, since {reason}; "
+                "call it under torch.no_grad()",
+                stacklevel=5,
+            )
 
     def _through_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
         # A graph for prompts would double the wait.
-        if self._decoding is None or not self._decoding.is_prompt(kwargs):
-            # If an operator refuses its arguments, the model itself words that better.
-            refusal = torch._dynamo.exc.TorchRuntimeError
-            with suppress(refusal), torch._dynamo.config.patch(self._settings):
-                return self._traced(self._module, *args, **kwargs)
-        return self._module._call_impl(*args, **kwargs)
+        if self._decoding is not None and self._decoding.is_prompt(kwargs):
+            return call_eagerly(self._module, *args, **kwargs)
+        return self._dynamo(*args, **kwargs)
+
+    @cached_property
+    def _dynamo(self) -> Callable[..., Any]:
+        from bitlathe.graph.through_dynamo import DynamoCall
+
+        with interrupts.held():
+            return DynamoCall(self._module, _MOST_GRAPHS, generates=self._decoding is not None)
+
+
+def _route_forward(module: nn.Module) -> None:
+    """sentence-transformers and PEFT call `model.forward(...)`, which passes `model(...)` by.
+
+    It stays a method of the same signature, so a copy or a pickle of the model binds it anew.
+    """
+    if not is_own_forward(module.forward, module):
+        return  # someone has put a function of their own there
+
+    @wraps(type(module).forward)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not _is_like_a_call(self):
+            return type(self).forward(self, *args, **kwargs)
+        return self(*args, **kwargs)
+
+    forward.__name__ = "forward"  # the name that a pickle looks up
+    forward.is_routed = True  # type: ignore[attr-defined]
+    vars(module)["forward"] = MethodType(forward, module)
+
+
+def _is_like_a_call(module: nn.Module) -> bool:
+    """Whether `forward` was called from outside, and no hook would tell the difference."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    has_hooks = has_hooks or has_global_forward_hooks() or has_global_forward_pre_hooks()
+    return _CALLED.get() is not module and is_compiled(module) and not has_hooks

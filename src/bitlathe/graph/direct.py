@@ -10,26 +10,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from torch._dynamo.convert_frame import compile_lock
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
+from bitlathe.compat.dynamo import NEEDS_DATA, compile_lock
+from bitlathe.compat.torch import call_eagerly
+from bitlathe.dispatch import record
+from bitlathe.graph import interrupts
+from bitlathe.graph.eager import eager_choice, reason_of
 from bitlathe.graph.inputs import Inputs
 from bitlathe.graph.outlines import ForeignError
 from bitlathe.graph.recorder import UntraceableError
 from bitlathe.graph.snapshots import Snapshot
-from bitlathe.graph.traced import Traced
+from bitlathe.graph.traced import ModelChangedError, Traced
 from bitlathe.jit.settings import verbose
 
 Caller = Callable[..., Any]
 
 _MOST_STATES = 8  # of one model; Dynamo minds only the attributes that a call reads
 # The model branches on its data or changes itself, which Dynamo can serve.
-_BEYOND_TRACING = (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    ForeignError,
-    UntraceableError,
-)
+_BEYOND_TRACING = (*NEEDS_DATA, ForeignError, UntraceableError)
 
 
 @dataclass
@@ -71,6 +69,7 @@ class DirectCall:
         self._model, self._registries = model, registries
         self._fallback, self._generates = fallback, generates
         self._graphs, self._most_graphs, self._has_given_up = 0, most_graphs, False
+        self._has_settled = False
         self._by_model: dict[Hashable, dict[Hashable, _Family]] = {}
         self._seen: tuple[Snapshot, dict[Hashable, _Family]] | None = None
 
@@ -85,8 +84,13 @@ class DirectCall:
             family = families.setdefault(inputs.kind, new)
         serving = family.serving(model, inputs)
         if serving is None and not family.is_declined:
-            if not self._trace(model, inputs, family):
-                output = self._model._call_impl(*args, **kwargs)  # it words bad input best
+            error = self._trace(model, inputs, family)
+            if isinstance(error, ModelChangedError) and not self._has_settled:
+                # It may only set itself up, as transformers adds hooks to collect hidden states.
+                self._has_settled = True
+                return self._eagerly(reason_of(error), args, kwargs)
+            if error is not None and not isinstance(error, _BEYOND_TRACING):
+                output = self._eagerly(reason_of(error), args, kwargs)  # it words bad input best
                 family.is_declined = True
                 return output
             serving = family.serving(model, inputs)
@@ -95,9 +99,15 @@ class DirectCall:
         if serving is None:
             return self._fallback(*args, **kwargs)
         traced, arguments = serving
-        if (plan := traced.plan()) is None or (traced.writes and inputs.has_copies):
-            return self._model._call_impl(*args, **kwargs)
+        if isinstance(plan := traced.plan(), str):
+            return self._eagerly(plan, args, kwargs)
+        if traced.writes and inputs.has_copies:
+            return self._eagerly("it writes into an argument that is not dense", args, kwargs)
         return traced.output(inputs, plan(*arguments))
+
+    def _eagerly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        record(eager_choice("the whole model", reason))
+        return call_eagerly(self._model, *args, **kwargs)
 
     def _look(self) -> tuple[Snapshot, dict[Hashable, _Family]]:
         if self._seen is None or not self._seen[0].is_current():
@@ -108,17 +118,17 @@ class DirectCall:
                 _tell(model.objection)
         return self._seen
 
-    def _trace(self, model: Snapshot, inputs: Inputs, family: _Family) -> bool:
-        """Try to add a graph. False if the model raised an error, perhaps for a bad input."""
-        with compile_lock:  # another thread may be tracing the same graph
+    def _trace(self, model: Snapshot, inputs: Inputs, family: _Family) -> Exception | None:
+        """Try to add a graph. The error may be the model's own, for a bad input."""
+        with compile_lock, interrupts.held():  # another thread may be tracing the same graph
             try:
                 if self._graphs < self._most_graphs and not family.serving(model, inputs):
                     family.extend(model, inputs)
                     self._graphs += 1
             except Exception as error:
-                _tell(str(error).partition("\n")[0] or repr(error))
-                return isinstance(error, _BEYOND_TRACING)
-        return True
+                _tell(reason_of(error))
+                return error
+        return None
 
 
 def _tell(reason: str) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
 
 from bitlathe.graph.outlines import ForeignError, Form, Outline
+from bitlathe.graph.sizes import contiguous_strides
 
 POSITIONS = 2  # the axis along which a cache of keys or values grows
 
@@ -82,7 +82,7 @@ def _is_plain(x: Any) -> bool:
 def _unusual_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
     """The axes, outermost first, of a tensor that is dense but not contiguous."""
     moving = sorted((n for n, size in enumerate(shape) if size != 1), key=lambda n: -strides[n])
-    dense = make_contiguous_strides_for([shape[axis] for axis in moving])
+    dense = contiguous_strides([shape[axis] for axis in moving])
     if moving == sorted(moving) or dense != tuple(strides[axis] for axis in moving):
         return None
     return (*(axis for axis, size in enumerate(shape) if size == 1), *moving)

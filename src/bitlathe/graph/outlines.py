@@ -21,7 +21,8 @@ from bitlathe.compat.torch import BoundHook
 Form = tuple[Any, ...]  # one of these kinds, and then what that kind needs
 _LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN = range(5)
 
-_LIBRARIES = {"torch", "bitlathe", "transformers", "kernels", "peft"}
+MODEL_LIBRARIES = {"transformers", "kernels", "peft"}
+_LIBRARIES = {"torch", "bitlathe", *MODEL_LIBRARIES}
 # The libraries' own modules import functions from these, so such a function is no user's patch.
 _IMPORTED = {*_LIBRARIES, *sys.stdlib_module_names, "typing_extensions", "scipy", "torchvision"}
 _IMPORTED |= {"accelerate", "huggingface_hub", "safetensors"}
@@ -88,7 +89,7 @@ class Outline:
         return _HOLDER, number, kind, keys, self._forms(items), *named
 
     def _forms(self, values: Iterable[Any]) -> tuple[Form, ...]:
-        return tuple(map(self._form, values))
+        return tuple(map(self._form, list(values)))
 
     def _number(self, value: Any, among: list[Any]) -> int:
         number = self._numbers.setdefault(id(value), len(among))
@@ -150,8 +151,16 @@ def _fields_of(value: Any) -> dict[str, Any]:
     if not isinstance(value, nn.Module):
         return dict(vars(value))
     _require_library(type(value).forward)  # someone may have replaced it
-    fields = vars(value).items()
-    return {n: x for n, x in fields if n not in _UNREAD and type(x) is not BoundHook}
+    fields = dict(vars(value))  # at once, since another thread may add one
+    if is_own_forward(fields.get("forward"), value):
+        del fields["forward"]
+    return {n: x for n, x in fields.items() if n not in _UNREAD and type(x) is not BoundHook}
+
+
+def is_own_forward(forward: Any, module: nn.Module) -> bool:
+    """Whether this attribute only leads to the class's own `forward`, as `compile` makes it."""
+    function = forward.__func__ if getattr(forward, "__self__", None) is module else None
+    return function is type(module).forward or hasattr(function, "is_routed")
 
 
 def _require_library(code: Any, libraries: set[str] = _LIBRARIES) -> None:

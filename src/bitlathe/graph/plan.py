@@ -1,8 +1,8 @@
 """A graph made ready to run."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
-from operator import attrgetter, itemgetter
+from itertools import compress, groupby
+from operator import attrgetter, eq, itemgetter, mul
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from bitlathe.dispatch import RECORDING, best_target, record
 from bitlathe.dispatch.isa import limits
-from bitlathe.graph import arena
+from bitlathe.graph import arena, interrupts
+from bitlathe.graph.eager import reason_of
 from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
 from bitlathe.graph.nodes import Call, Graph, views_in
@@ -23,21 +24,31 @@ from bitlathe.graph.views import Buffer
 from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.steps import Step
+from bitlathe.ops._operands import require_memory
 
 _packed_of = attrgetter("_packed")
 
 
-def planner(graph: Graph) -> Callable[[], "Plan | None"]:
-    """Gives the plan for the best target that may be used now; None if generated code is off."""
-    plans: dict[object, Plan | None] = {}
+class Planner:
+    """Call it for the plan on the best target that may be used now, or for why there is none."""
 
-    def plan() -> Plan | None:
-        if (key := limits()) not in plans:
-            target = best_target()
-            plans[key] = None if target is None else Plan(optimize(lower(graph)), target)
-        return plans[key]
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._plans: dict[object, Plan | str] = {}
 
-    return plan
+    def __call__(self) -> "Plan | str":
+        if (key := limits()) not in self._plans:
+            with interrupts.held():
+                self._plans[key] = self._built()
+        return self._plans[key]
+
+    def _built(self) -> "Plan | str":
+        if (target := best_target()) is None:
+            return "generated code is off"
+        try:
+            return Plan(optimize(lower(self._graph)), target)
+        except Exception as error:  # whatever stops us, PyTorch can still run the graph
+            return f"it could not be lowered: {reason_of(error)}"
 
 
 class Plan:
@@ -46,6 +57,7 @@ class Plan:
     def __init__(self, graph: Graph, target: Target) -> None:
         work: list[Call | Step] = []
         for node in graph.nodes:
+            interrupts.deliver()
             work += [node] if isinstance(node, Call) else steps_for(node)
         uses = [_buffers_in(item.slots if isinstance(item, Step) else item) for item in work]
         uses.append(_buffers_in(graph.results))
@@ -63,6 +75,7 @@ class Plan:
         }
         self.results = [memory.fetcher(result) for result in graph.results]
         self._plain, self._packed = _picker(plain), _picker(packed)
+        self._itemsizes = [buffer.dtype.itemsize for buffer in (*plain, *packed)]
         self._constants = [buffer.constant for buffer in constants]
         self._returned = [buffer.dtype for buffer in returned]
         self._spare = [None] * len(by_pytorch)
@@ -83,9 +96,16 @@ class Plan:
         tensors += map(_packed_of, self._packed(arguments))
         tensors += self._constants
         tensors += map(_allocate, self._elements(arguments, threads), self._returned)
-        addresses = map(Tensor.data_ptr, tensors[FIRST_BUFFER:])
+        addresses = [*map(Tensor.data_ptr, tensors[FIRST_BUFFER:])]
+        self._require_memory(tensors[FIRST_BUFFER:], addresses)
         table = np.array([0, 0, *addresses, *[0] * len(self._spare), *sizes], np.int64)
         return Frame(threads, arena_size, table, tensors + self._spare, geometries)
+
+    def _require_memory(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
+        """As in `has_address`: of a tensor whose storage was freed, only the offset is left."""
+        offsets = map(mul, map(Tensor.storage_offset, tensors), self._itemsizes)
+        for tensor in compress(tensors, map(eq, addresses, offsets)):
+            require_memory("input or weight of a compiled model", tensor)
 
     def execute(self, frame: Frame) -> None:
         frame.arena = arena.borrow(frame.arena_size)

@@ -11,21 +11,30 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
 from torch.nn import Parameter
 
+from bitlathe.compat.dynamo import (
+    FakeTensor,
+    FakeTensorMode,
+    ShapeEnv,
+    detect_fake_mode,
+    faking,
+    guard_scalar,
+    symbols_of,
+)
 from bitlathe.compat.torch import TorchDispatchMode, tree_leaves
+from bitlathe.graph import interrupts
 from bitlathe.graph.layouts import preferred_layout
-from bitlathe.graph.nodes import Call, Graph, Node
+from bitlathe.graph.nodes import Call, Graph, Node, views_in
 from bitlathe.graph.sizes import SYMBOLIC, size_of
 from bitlathe.graph.views import Buffer, View
 from bitlathe.nn._weight import QuantizedWeight
 
 aten = torch.ops.aten
-_FILLS = (aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_)
+# In-place operators that are pointwise, but which torch may not tag so.
+_POINTWISE = {aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_, aten.threshold_}
+_POINTWISE |= {aten.hardswish_, aten.hardsigmoid_, aten.hardtanh_, aten.leaky_relu_}
+_POINTWISE |= {aten.elu_, aten.celu_, aten.gelu_, aten.silu_, aten.mish_}
 _MOVES_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
 
 
@@ -47,7 +56,7 @@ def trace(program: Program, examples: Sequence[Any]) -> Graph:
 
 def _trace(program: Program, examples: Sequence[Any], recorder: "Recorder") -> Graph:
     fake_mode = detect_fake_mode(examples) or FakeTensorMode()
-    with torch.inference_mode(False), torch.no_grad(), fake_mode, enable_python_dispatcher():
+    with faking(fake_mode):
         arguments = [recorder.argument(index, value) for index, value in enumerate(examples)]
         with recorder:
             results = program(recorder, arguments)
@@ -63,8 +72,7 @@ def _trace(program: Program, examples: Sequence[Any], recorder: "Recorder") -> G
         symbol: index
         for index, value in enumerate(examples)
         if isinstance(value, torch.SymInt)
-        for symbol in (value.node._expr, value.node.expr)
-        if isinstance(symbol, sympy.Symbol)
+        for symbol in symbols_of(value)
     }
     return Graph(recorder.calls, described, symbols, _assumed(fake_mode.shape_env, symbols))
 
@@ -93,6 +101,12 @@ class Recorder(TorchDispatchMode):
         # Under other strides a `reshape` may copy where it was a view, or the reverse.
         self.estranged: set[torch.UntypedStorage] = set()
         self.has_rearranged = False
+        self.passed_through: Tensor | None = None  # by the last dropout that dropped nothing
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch would stop using other threads' compiled code for as long as we trace."""
+        return True
 
     def argument(self, index: int, example: Any, *, is_packed: bool = False) -> Any:
         """A stand-in that has a buffer of its own, and starts at the start of it."""
@@ -143,6 +157,9 @@ class Recorder(TorchDispatchMode):
             return NotImplemented
         if func.namespace == "prim" or str(kwargs.get("device")) == "meta":  # no arithmetic
             return func(*args, **kwargs)
+        if func is aten.dropout.default and not (args[1] and args[2]):
+            self.passed_through = args[0]
+            return args[0]  # as eagerly, where a later write reaches it; torch's tracers copy it
         with self:
             decomposed = func.decompose(*args, **kwargs) if _is_composite(func) else NotImplemented
         if decomposed is not NotImplemented:
@@ -158,6 +175,7 @@ class Recorder(TorchDispatchMode):
                 raise UntraceableError(f"{func} depends on how its input is stored")
             if isinstance(args[0], FakeTensor):
                 return func(*args, **kwargs)
+        interrupts.deliver()
         call = Call((), func, self.describe(args), self.describe(kwargs))
         result = func(*args, **kwargs)
         if func._schema.is_mutable:
@@ -191,10 +209,12 @@ class Recorder(TorchDispatchMode):
             self.buffers[x] is view.buffer for x in self.estranged for view in targets
         ):
             raise UntraceableError("it writes through a view that other strides turn into a copy")
-        simple = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _FILLS
+        simple = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _POINTWISE
         if simple and len(targets) == 1 and targets[0] is call.args[0]:
             buffer = targets[0].buffer
-            if targets[0].is_whole and not buffer.is_given:
+            # torch refuses some inputs that overlap the output, so it has to see them.
+            overlaps = any(x.buffer is buffer and x != targets[0] for x in views_in(call))
+            if targets[0].is_whole and not (buffer.is_given or overlaps):
                 del self.buffers[args[0].untyped_storage()]
                 self._record(replace(call, overwrites=True), args[0])
                 return
@@ -215,9 +235,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _is_composite(op: Any) -> bool:
-    """Such operators reach a mode only where autograd is off altogether."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch.is_inference_mode_enabled() and bool(op.has_kernel_for_dispatch_key(key))
+    return bool(op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
 
 
 def _draws_random_numbers(call: Call) -> bool:

@@ -1,25 +1,23 @@
 """One graph of a library's model, from running a copy of the model on fake tensors."""
 
-import pickle
-import random
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._dynamo.source import ConstantSource
-from torch._prims_common import make_contiguous_strides_for
-from torch._subclasses import FakeTensorMode, fake_tensor
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from bitlathe.compat.dynamo import FakeTensorMode, ShapeEnv, new_size
+from bitlathe.graph.chance import without_chance
 from bitlathe.graph.inputs import Inputs
 from bitlathe.graph.outlines import Form, Outline, built
-from bitlathe.graph.plan import planner
+from bitlathe.graph.plan import Planner
 from bitlathe.graph.recorder import Recorder, UntraceableError, trace
-from bitlathe.graph.sizes import evaluator
+from bitlathe.graph.sizes import contiguous_strides, evaluator
 from bitlathe.graph.snapshots import Snapshot
+
+
+class ModelChangedError(UntraceableError):
+    pass
 
 
 class Traced:
@@ -37,7 +35,10 @@ class Traced:
         self._open = list(firsts.values())
 
         environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        symbols = {place: _symbol(environment, place, inputs.sizes[place]) for place in self._open}
+        symbols = {
+            place: new_size(environment, f"size{place}", inputs.sizes[place])
+            for place in self._open
+        }
         sizes = (symbols.get(leader, inputs.sizes[leader]) for leader in self._leaders)
         with torch.inference_mode(False), FakeTensorMode(shape_env=environment):
             leaves = inputs.resized(sizes)
@@ -51,9 +52,9 @@ class Traced:
             return results
 
         examples = [*model.weights, *(x for x in leaves if isinstance(x, Tensor))]
-        with _compiling():
-            graph = trace(program, [*examples, *symbols.values()])
-        self.plan, self._assumed = planner(graph), evaluator(graph.conditions, graph.symbols)
+        examples += symbols.values()
+        graph = without_chance(lambda: trace(program, examples))
+        self.plan, self._assumed = Planner(graph), evaluator(graph.conditions, graph.symbols)
 
     def arguments(self, weights: Sequence[Tensor], inputs: Inputs) -> list[Any] | None:
         """None if it was not traced for these sizes."""
@@ -68,43 +69,18 @@ class Traced:
         return built(self._after, [*inputs.leaves, *results], inputs.holders)[1]
 
 
-def _symbol(environment: ShapeEnv, place: int, size: int) -> Any:
-    symbol = environment.create_symbol(size, ConstantSource(f"size{place}"), DimDynamic.DYNAMIC)
-    return environment.create_symintnode(symbol, hint=size)
-
-
 def _run(recorder: Recorder, model: nn.Module, call: Any) -> tuple[Form, list[Any]]:
     """The form of the arguments afterwards, paired with the output, and its new leaves."""
     state, outline = Outline(), Outline(with_integers=True)
-    before, draws, _ = state.form_of(model), _random_states(), outline.form_of(call)
+    before, _ = state.form_of(model), outline.form_of(call)
     given, (args, kwargs) = len(outline.leaves), call
     after = outline.form_of((call, model(*args, **kwargs)))
     if state.form_of(model) != before:
-        raise UntraceableError("a call changes the model")
-    if _random_states() != draws:
-        raise UntraceableError("Python draws random numbers for it")
+        raise ModelChangedError("a call changes the model")
     results = outline.leaves[given:]
     if recorder.has_rearranged:
         results = [
-            recorder.restrided(x, make_contiguous_strides_for(x.shape))
-            if isinstance(x, Tensor)
-            else x
+            recorder.restrided(x, contiguous_strides(x.shape)) if isinstance(x, Tensor) else x
             for x in results
         ]
     return after, results
-
-
-def _random_states() -> Any:
-    return random.getstate(), pickle.dumps(np.random.get_state())
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """As under Dynamo, `torch.compiler.is_compiling()` keeps libraries from looking at data."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    fake_tensor.log.addFilter(quiet := lambda _: False)  # it logs each error that it raises
-    try:
-        yield
-    finally:
-        fake_tensor.log.removeFilter(quiet)
-        torch.compiler._is_compiling_flag = before

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bitlathe.compat.transformers import registries
+from bitlathe.compat.transformers import keep_fake_tensors_out_of_caches, registries
 from bitlathe.graph.inputs import POSITIONS
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
@@ -28,6 +28,7 @@ class TransformersDecoding:
         return registries()
 
     def adopt(self, module: Any) -> bool:
+        keep_fake_tensors_out_of_caches()
         return bool(module.can_generate())
 
     def prepare(self, keywords: dict[str, Any]) -> bool:

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from bitlathe.models.batches import Batches, as_batches
 from bitlathe.models.calibration import Calibrator, calibrated, uncalibrated
 from bitlathe.models.kinds import SWAPS
 from bitlathe.models.libraries import library_models
+from bitlathe.models.pipelines import is_pipeline, quantizable_model, require_model
 from bitlathe.models.recipe import BY_REQUEST, Decisions, Layers, Recipe, decide
 from bitlathe.models.sites import Site, adapt, find_sites
 from bitlathe.models.widths import Goal
@@ -41,6 +42,7 @@ def quantize(
     """Quantize the model's weights in place, and return it. If this fails, nothing has changed.
 
     A bare layer, such as one `Linear`, is left as it is, and its replacement is returned.
+    Of a pipeline, every model but a diffusion autoencoder is quantized.
 
     Args:
         scheme: For every layer. Under 8 bits, embeddings and the output head get int8 instead.
@@ -54,6 +56,13 @@ def quantize(
         max_error: Choose widths instead so that no weight's relative error exceeds this.
         progress: Called after each weight with its name, how many are done, and of how many.
     """
+    require_model("quantize", model)
+    if is_pipeline(model):
+        options: Any = {"budget": budget, "max_error": max_error, "progress": progress}
+        quantize(
+            quantizable_model(model), scheme, layers=layers, calibration=calibration, **options
+        )
+        return model
     recipe, goal = Recipe.of(scheme, layers), Goal.of(budget, max_error)
     batches = None if calibration is None else as_batches(calibration, model)
     model = detached_if_bare(model)

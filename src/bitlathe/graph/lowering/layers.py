@@ -77,6 +77,7 @@ def _embedding(call: Call, indices: View, packed: View, description: str) -> lis
 def _attention(call: Call, query: View, key: View, value: View, *options: Any) -> list[Node]:
     dropout, causal, mask, scale = options
     out, tensors = result_of(call), (query, key, value)
+    require(query.dtype == key.dtype == value.dtype, "its operands differ in type")
     require(not dropout, "it drops weights at random")
     require(all(isinstance(x.shape[3], int) for x in tensors), "the size of its heads varies")
     require(all(x.strides[3] == 1 for x in (out, *tensors)), "its heads are strided")

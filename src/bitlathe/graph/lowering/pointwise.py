@@ -1,5 +1,6 @@
 """Pointwise operators, and those that fill, copy and join tensors."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from bitlathe.graph.lowering.rule import (
     other_results,
     pointwise_loop,
     require,
+    require_usual_types,
     result_of,
 )
 from bitlathe.graph.nodes import Call, Node
@@ -127,12 +129,23 @@ def _comparison(op: str, call: Call, *arguments: Any) -> list[Node]:
 
 def _where(call: Call, condition: View, *branches: Any) -> list[Node]:
     out = result_of(call)
+    _require_representable(out.dtype, *branches)
     chosen = (operand(branch, out.shape, out.dtype) for branch in branches)
     return [pointwise_loop(out, where(operand(condition, out.shape, torch.bool), *chosen))]
 
 
+def _require_representable(dtype: torch.dtype, *values: Any) -> None:
+    """torch refuses to fill a tensor with a number that overflows it."""
+    if dtype != torch.bool:
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        for number in (value for value in values if isinstance(value, int | float)):
+            is_special = dtype.is_floating_point and not math.isfinite(number)
+            require(is_special or limits.min <= number <= limits.max, "a number overflows its type")
+
+
 def _copy(call: Call, source: Any) -> list[Node]:
     out = result_of(call)
+    _require_representable(out.dtype, source)
     return [pointwise_loop(out, operand(source, out.shape, out.dtype))]
 
 
@@ -171,6 +184,8 @@ def _batch_norm(call: Call, x: View, *parameters: Any) -> list[Node]:
     *vectors, _, epsilon = parameters
     if len(vectors) == 5:
         require(not vectors.pop(), "it normalizes by the batch's own statistics")
+    require(x.dtype.is_floating_point, "its kernel is for floats")
+    require_usual_types(x, *vectors)
     out, channels = result_of(call), x.shape[1:2]
     weight, bias, mean, variance = (operand(vector, channels, F32) for vector in vectors)
     scale, shift = View.new(F32, channels), View.new(F32, channels)

@@ -7,13 +7,18 @@ from typing import Any
 import torch
 
 from bitlathe.graph.lowering.pointwise import F32, rsqrt
-from bitlathe.graph.lowering.rule import Rule, operand, other_results, require, result_of
+from bitlathe.graph.lowering.rule import (
+    Rule,
+    operand,
+    other_results,
+    require,
+    require_usual_types,
+    result_of,
+)
 from bitlathe.graph.nodes import Call, Loop, Node, views_in
-from bitlathe.graph.sizes import at_most, product
+from bitlathe.graph.sizes import product
 from bitlathe.graph.views import View
 from bitlathe.kernels.expressions import Expression, apply, constant, load, where
-
-_LONGEST_ROW = 1 << 18  # one thread sums a row, in a plain running sum for each lane
 
 
 class _Rows:
@@ -26,7 +31,6 @@ class _Rows:
         self.shape, self.axes = x.shape, sorted(axis % len(x.shape) for axis in listed)
         self.x = load(x).to(F32)
         self.length = product(x.shape[axis] for axis in self.axes)
-        require(at_most(self.length, _LONGEST_ROW) is not False, "its rows are too long")
 
     def operand(self, value: Any) -> Any:
         return operand(value, self.shape, F32)
@@ -64,7 +68,7 @@ def _reduce(formula: Callable[[_Rows], Expression], call: Call, x: View, *_: Any
 
 
 def _variance(call: Call, x: View, *arguments: Any) -> list[Node]:
-    require(call.op._overloadname == "correction", "no kernel is generated for this form")
+    require(call.op is torch.ops.aten.var.correction, "no kernel is generated for this form")
     axes, correction, _ = arguments
     rows = _Rows(x, axes)
     return [rows.loop(result_of(call), rows.variance(1 if correction is None else correction))]
@@ -94,6 +98,7 @@ def _log_softmax(x: Expression) -> Expression:
 def _layer_norm(
     call: Call, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float
 ) -> list[Node]:
+    require_usual_types(x, weight, bias)
     rows = _Rows(x, range(-len(row), 0))
     value = (rows.x - rows.mean(rows.x)) * rsqrt(rows.variance() + epsilon)
     value = value if weight is None else value * rows.operand(weight)

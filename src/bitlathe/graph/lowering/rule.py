@@ -35,6 +35,12 @@ def require_served(call: Call) -> None:
         require(view.dtype in _SERVED, f"no kernel computes in {dtype_name(view.dtype)}")
 
 
+def require_usual_types(x: View, *parameters: View | None) -> None:
+    """Fake tensors accept any mixture. The real operator refuses most, so it has to see them."""
+    types = {each.dtype for each in parameters if each is not None}
+    require(types <= {x.dtype} or types == {computed(x.dtype)}, "its operands differ in type")
+
+
 def name_of(call: Call) -> str:
     """torch's own operators go by their bare name, in place or not."""
     return str(call.op._schema.name).removeprefix("aten::").removesuffix("_")

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from bitlathe.graph.nodes import Call, Graph, Loop
+from bitlathe.graph.nodes import Call, Graph, Lookup, Loop
 from bitlathe.graph.views import Buffer, View
 
 
@@ -11,7 +11,12 @@ def prune(graph: Graph) -> Graph:
     """Drop what nothing needs."""
     needed, kept = set(graph.returned), []
     for node in reversed(graph.nodes):
-        if (isinstance(node, Call) and node.has_effects) or not needed.isdisjoint(node.writes):
+        may_refuse = isinstance(node, Lookup)  # an index that is out of range
+        if (
+            may_refuse
+            or (isinstance(node, Call) and node.has_effects)
+            or not needed.isdisjoint(node.writes)
+        ):
             needed.update(node.reads)
             kept.append(node)
     return replace(graph, nodes=kept[::-1])

@@ -12,7 +12,7 @@ import torch
 from bitlathe.formats.panels import BLOCK
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32, U8
+from bitlathe.jit.types import F32, F64, U8
 from bitlathe.jit.values import Index, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks
 from bitlathe.kernels.cpu.decode import PackedMatrix
@@ -34,6 +34,8 @@ ARGUMENTS = Arguments("rows", "length", "axes", "scratch", "weight", "outputs")
 
 WORTH_SHARING = 1 << 13  # elements
 _PIECE = 4096  # elements of a long row that a thread takes at once
+_STEPS_IN_F32 = 64
+_Use = Callable[[Value, Value, Value | None], None]  # a column, its values, and how many count
 _FOLDS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "sum": (add, 0),
     "peak": (larger, float("-inf")),
@@ -116,8 +118,18 @@ class _Passes:
         if part.op not in REDUCTIONS:
             self._evaluate(part, self.uniform, 0, None)
             return
-        (fold, neutral), type = _FOLDS[part.op], computed_type(part.dtype)
-        total = v.variable(v.constant(neutral, type, self.lanes))
+        if part.op != "sum":
+            self.uniform[part] = self._folded(part, self.start, self.stop)
+            return
+        # A running float sum drifts once it dwarfs its terms, so only short runs are summed in F32.
+        total, run = v.variable(v.constant(0, F64)), _STEPS_IN_F32 * self.lanes
+        with v.loop(self.start, self.stop, run) as start:
+            total.value += self._folded(part, start, v.minimum(start + run, self.stop)).to(F64)
+        self.uniform[part] = total.value.to(F32)
+
+    def _folded(self, part: Expression, start: Value, stop: Value) -> Value:
+        v, (fold, neutral) = self.v, _FOLDS[part.op]
+        total = v.variable(v.constant(neutral, computed_type(part.dtype), self.lanes))
 
         def gather(column: Value, values: Value, count: Value | None) -> None:
             if count is not None:
@@ -125,21 +137,24 @@ class _Passes:
                 values = v.select(inside, values, neutral)
             total.value = fold(total.value, values)
 
-        self.sweep(part.operands[0], gather)
-        self.uniform[part] = v.reduce(total.value, fold)
+        self._sweep(part.operands[0], gather, start, stop)
+        return v.reduce(total.value, fold)
 
-    def sweep(self, value: Expression, use: Callable[[Value, Value, Value | None], None]) -> None:
+    def sweep(self, value: Expression, use: _Use) -> None:
+        self._sweep(value, use, self.start, self.stop)
+
+    def _sweep(self, value: Expression, use: _Use, start: Value, stop: Value) -> None:
         v, lanes = self.v, self.lanes
 
         def step(column: Value, count: Value | None) -> None:
             values = self._evaluate(value, dict(self.uniform), column, count)
             use(column, v.broadcast(values, lanes), count)
 
-        tail = self.stop - (self.stop - self.start & lanes - 1)
-        with v.loop(self.start, tail, lanes) as column:
+        tail = stop - (stop - start & lanes - 1)
+        with v.loop(start, tail, lanes) as column:
             step(column, None)
-        with v.when(tail < self.stop):
-            step(tail, self.stop - tail)
+        with v.when(tail < stop):
+            step(tail, stop - tail)
 
     def _evaluate(self, x: Expression, known: Known, column: Index, count: Value | None) -> Value:
         return evaluate(

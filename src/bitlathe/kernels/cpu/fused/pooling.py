@@ -8,10 +8,11 @@ import torch
 from bitlathe.formats.names import dtype_name
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32, I8, TYPE_OF
+from bitlathe.jit.types import F32, F64, I8, TYPE_OF
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.fused.evaluate import computed_type, larger
 
+_RUN = 64  # pixels that are summed in F32; a longer running sum would drift
 AXIS = ("size", "count", "taps", "stride", "padding", "step")
 # The output is dense. `counts_padding` tells whether an average divides by padded taps too.
 ARGUMENTS = Arguments(
@@ -35,6 +36,7 @@ class Pooling:
         type, channels = computed_type(self.dtype), slots["channels"]
         if type == I8:  # codes, which only a maximum takes
             fold, neutral = v.maximum, -128
+        wide = F64 if self.averages else type
         lanes = 4 * v.lanes() if type.is_float else 2 * v.lanes(type)
 
         def window(axis: str, position: Value) -> tuple[Value, Value, Value]:
@@ -51,13 +53,14 @@ class Pooling:
             with v.loop(slots["count_x"]) as position, v.loop(0, channels, lanes) as channel:
                 left, right, width = window("_x", position)
                 nothing, count = v.constant(neutral, type, lanes), channels - channel
-                total = v.variable(nothing)
-                with v.loop(top, bottom) as row:
-                    part = v.variable(nothing)  # one running sum would drift over a large image
-                    with v.loop(left, right) as column:
+                total = v.variable(nothing.to(wide))
+                with v.loop(top, bottom) as row, v.loop(left, right, _RUN) as start:
+                    part = v.variable(nothing)
+                    with v.loop(start, v.minimum(start + _RUN, right)) as column:
                         pixel = image + (row * slots["step_y"] + column * slots["step_x"] + channel)
                         part.value = fold(part.value, pixel.load(lanes, count=count).to(type))
-                    total.value = fold(total.value, part.value)
-                result = total.value / (height * width).to(F32) if self.averages else total.value
+                    total.value = fold(total.value, part.value.to(wide))
+                result = total.value.to(type)
+                result = result / (height * width).to(F32) if self.averages else result
                 place = out + ((line * slots["count_x"] + position) * channels + channel)
                 place.store(result.to(out.type), count=count)
