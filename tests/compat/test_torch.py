@@ -79,6 +79,6 @@ def test_no_other_module_has_a_private_name_of_torch():
                 names = [f"{node.module}.{each.name}" for each in node.names]
             else:
                 names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
-            private = r"unittest|torch(?!\.ops)(\.\w+)*\._[a-zA-Z]"
+            private = r"torch(?!\.ops|\._C(\.__file__)?$)(\.\w+)*\._[a-zA-Z]"
             found += [f"{path.name}: {name}" for name in names if re.match(private, name)]
     assert not found

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from bitlathe.compat.torch import tree_leaves
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.models.batches import Batch, arguments_of, call, in_eval_mode
 from bitlathe.models.libraries import library_of

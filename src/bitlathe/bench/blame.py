@@ -15,10 +15,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from bitlathe.bench.accuracy import Score
 from bitlathe.bench.answers import answer
+from bitlathe.compat.torch import tree_map_only
 from bitlathe.formats.scheme import weight_format
 from bitlathe.models.batches import Batch
 from bitlathe.models.convert import dequantize

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from bitlathe.bench import advice, language
 from bitlathe.bench.accuracy import Score, scores
@@ -15,6 +14,7 @@ from bitlathe.bench.blame import find_blame
 from bitlathe.bench.formatting import figure
 from bitlathe.bench.samples import PROMPT_TOKENS
 from bitlathe.bench.timing import median_seconds
+from bitlathe.compat.torch import tree_leaves
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.models.batches import Batch, Batches, arguments_of, as_batches, in_eval_mode
 from bitlathe.models.libraries import library_of

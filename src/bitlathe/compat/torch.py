@@ -153,6 +153,13 @@ layout_check: Callable[[Tensor], Callable[[Tensor], bool]] = _adapted(
     _layout_check,
 )
 
+
+def _no_scaled_mm(*_: Any, **__: Any) -> Tensor:
+    raise NotImplementedError("torch has no float8 product")  # so the next candidate serves
+
+
+scaled_mm = private("torch:_scaled_mm", _no_scaled_mm)
+
 # Tensor subclasses
 
 

@@ -35,6 +35,7 @@ aten = torch.ops.aten
 _POINTWISE = {aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_, aten.threshold_}
 _POINTWISE |= {aten.hardswish_, aten.hardsigmoid_, aten.hardtanh_, aten.leaky_relu_}
 _POINTWISE |= {aten.elu_, aten.celu_, aten.gelu_, aten.silu_, aten.mish_}
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _MOVES_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
 
 
@@ -176,6 +177,8 @@ class Recorder(TorchDispatchMode):
             if isinstance(args[0], FakeTensor):
                 return func(*args, **kwargs)
         interrupts.deliver()
+        if func is _ATTENTION and args[1].shape[:3] != args[2].shape[:3]:  # this equates open sizes
+            raise UntraceableError("its keys and values differ in number")
         call = Call((), func, self.describe(args), self.describe(kwargs))
         result = func(*args, **kwargs)
         if func._schema.is_mutable:

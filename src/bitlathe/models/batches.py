@@ -6,8 +6,8 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from bitlathe.compat.torch import tree_leaves
 from bitlathe.models.tokenizing import own_tokenizer
 
 Batch = Tensor | Sequence[Any] | Mapping[str, Any]

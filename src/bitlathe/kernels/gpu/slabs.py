@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from bitlathe.compat.torch import scaled_mm
 from bitlathe.formats.panels import BLOCK, PANEL
 from bitlathe.kernels.gpu import matmul, tiling
 from bitlathe.kernels.gpu.coding import Coding
@@ -84,11 +85,11 @@ def row_wise(work: Work, slab: Tensor) -> None:
     scales = buffer[scaling:].view(torch.float32)[work.first : work.first + len(slab)]
     factors = work.notes[0].view(-1, 1), scales.view(1, -1)
     options = {"out_dtype": work.out.dtype, "use_fast_accum": True, "out": work.out}
-    torch._scaled_mm(work.x, slab.T, *factors, work.bias, **options)  # type: ignore[arg-type]
+    scaled_mm(work.x, slab.T, *factors, work.bias, **options)
     return None
 
 
 def tensor_wise(work: Work, slab: Tensor) -> None:
     """The library's product runs with scales of one, and the epilogue follows it."""
     one = slab.new_ones((), dtype=torch.float32)
-    work.finish(torch._scaled_mm(work.x, slab.T, one, one, out_dtype=torch.float32)[None])
+    work.finish(scaled_mm(work.x, slab.T, one, one, out_dtype=torch.float32)[None])
