@@ -12,9 +12,11 @@ import torch
 
 from bitlathe.dispatch import Choice
 from bitlathe.formats.canonical import Header
+from bitlathe.formats.pages import CacheFormat
 from bitlathe.graph.views import COUNTER, Buffer, View
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.expressions import Expression, load
+from bitlathe.kernels.problems.attention import Scoring
 from bitlathe.kernels.problems.conv import ConvProblem
 
 
@@ -188,17 +190,29 @@ class Lookup(Node):
     weight: Weight
 
 
+@dataclass(frozen=True)
+class Cached(Record):
+    """One layer's place in a KV cache."""
+
+    runs: View
+    shelf: int
+    offset: int
+    key_heads: int
+
+
 @dataclass(frozen=True, eq=False)
 class Attend(Node):
-    """All views are `[batch, heads, rows, columns]`."""
+    """All views are `[batch, heads, rows, columns]`. With a cache, keys and values are appended."""
 
     out: View
     query: View
-    key: View
-    value: View
+    key: View | None
+    value: View | None
     mask: View | None
-    causal: bool
-    scale: float
+    scoring: Scoring
+    format: CacheFormat
+    cache: Cached | None = None
+    sinks: View | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """From nodes to steps: a kernel, and the slots of its argument block."""
 
-import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import singledispatch
@@ -9,22 +8,26 @@ from typing import Any
 import torch
 
 from bitlathe.dispatch import Choice
+from bitlathe.formats.pages import PAGE, HeadLayout
 from bitlathe.formats.panels import BLOCK, Panels
 from bitlathe.graph.nodes import Attend, Convolve, Linear, Lookup, Loop, Node, Pool
 from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up, size_of
 from bitlathe.graph.views import COUNTER, View
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu import linear, lookup
+from bitlathe.kernels.cpu.attention import GeneratedAttention, InCache, InScratch
 from bitlathe.kernels.cpu.conv.plan import ADDRESSES
-from bitlathe.kernels.cpu.fused import attention, loop, pooling
+from bitlathe.kernels.cpu.fused import loop, pooling
 from bitlathe.kernels.cpu.fused.control import Bounds
 from bitlathe.kernels.cpu.fused.convolution import ConvEpilogue
 from bitlathe.kernels.cpu.linear import MatrixSlots
 from bitlathe.kernels.cpu.matmul import FEW_ROWS
 from bitlathe.kernels.expressions import Expression, Operand, load
+from bitlathe.kernels.problems.attention import AttentionProblem
 from bitlathe.kernels.problems.linear import LookupProblem
 from bitlathe.kernels.steps import WORTH_SHARING, Code, Scratch, Slot, Step, named
 from bitlathe.kernels.tables import fused
+from bitlathe.kernels.tables.attention import ATTENTION
 from bitlathe.kernels.tables.lookup import EMBEDDING
 
 FAULT = View.new(torch.int64, (3,))  # where `Bounds` notes a bad index
@@ -193,32 +196,32 @@ def _lookup(node: Lookup) -> list[Step]:
 
 @steps_for.register
 def _attention(node: Attend) -> list[Step]:
-    (batch, heads, queries, depth), keys = node.query.shape, node.key.shape[2]
-    few = at_most(queries, attention.FEW_QUERIES)
-    mask_dtype = (node.mask or node.query).dtype
-    group, value_depth = size_of(heads // node.key.shape[1]), node.value.shape[3]
-    kernel = attention.Attention(node.query.dtype, mask_dtype, depth, value_depth, group, few)
-    choice, code = fused.ATTENTION.choose(kernel)
-    partials = kernel.shared_floats(batch * heads, rounded_up(keys, attention.KEYS_AT_ONCE))
-    tensors: dict[str, Slot] = {}
-    for name in attention.TENSORS:
-        view = getattr(node, name)
-        strides = zip(("batch", "head", "row"), view.strides if view else (0, 0, 0), strict=False)
-        tensors |= {name: view} | {f"{name}_{axis}": stride for axis, stride in strides}
-    slots = named(
-        attention.ARGUMENTS,
-        batch=batch,
-        heads=heads,
-        queries=queries,
-        keys=keys,
-        causal=int(node.causal),
-        scale_bits=struct.unpack("i", struct.pack("f", node.scale))[0],
-        scratch=scratch(kernel.thread_floats(TARGETS[choice.target]) * 4),
-        partials=View.new(torch.float32, (partials,)),
-        **tensors,
+    (batch, heads, _, depth), key, cache = node.query.shape, node.key or node.query, node.cache
+    layout = HeadLayout(node.format, depth, node.out.shape[3])
+    problem = AttentionProblem(
+        layout,
+        node.query.dtype,
+        group=size_of(heads // (cache.key_heads if cache else key.shape[1])),
+        scoring=node.scoring,
+        mask_dtype=node.mask.dtype if node.mask else None,
+        has_sinks=node.sinks is not None,
     )
-    is_small = bool(at_most(product((node.query.elements, keys)), WORTH_SHARING // 4))
-    return [Step(code, slots, [choice], is_small, claims=True)]
+    choice, kernel = ATTENTION.choose(problem)
+    assert isinstance(kernel, GeneratedAttention)
+    if cache is None:
+        _, key_heads, keys, _ = key.shape
+        size = product((batch, key_heads, rounded_up(keys, PAGE) // PAGE, layout.bytes))
+        pages: InCache | InScratch = InScratch(View.new(torch.uint8, (size,)), keys)
+        is_small = at_most(product((node.query.elements, keys)), WORTH_SHARING // 4)
+    else:
+        pages, is_small = InCache(cache.runs, cache.runs.shape[0], cache.shelf, cache.offset), False
+    attend = kernel.attend_step(node.query, pages, node.mask, node.sinks, node.out)
+    slots = list(map(_placed, attend.slots))
+    steps = [replace(attend, slots=slots, choices=[choice], is_small=bool(is_small))]
+    if node.key is not None:
+        store = kernel.store_step(node.key, node.value, pages)
+        steps.insert(0, replace(store, is_small=bool(at_most(key.elements, loop.WORTH_SHARING))))
+    return steps
 
 
 @steps_for.register

@@ -5,10 +5,12 @@ from typing import Any, cast
 
 import torch
 
+from bitlathe.formats.pages import CACHE_FORMATS
 from bitlathe.formats.panels import BLOCK
 from bitlathe.graph.lowering.rule import Rule, other_results, pointwise_loop, require, result_of
 from bitlathe.graph.nodes import (
     Attend,
+    Cached,
     Call,
     Encoding,
     Linear,
@@ -22,6 +24,7 @@ from bitlathe.graph.views import View
 from bitlathe.kernels.cpu.activations import row_stride
 from bitlathe.kernels.cpu.linear import GeneratedLinear
 from bitlathe.kernels.expressions import Totals, load
+from bitlathe.kernels.problems.attention import Scoring
 from bitlathe.kernels.problems.linear import ANY_ROWS, MANY_ROWS, LinearProblem
 from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._registry import header_of
@@ -85,17 +88,40 @@ def _attention(call: Call, query: View, key: View, value: View, *options: Any) -
     require(isinstance(quotient(query.shape[1], key.shape[1]), int), "its groups of heads vary")
     require(key.elements != 0, "it has no keys")
     nodes: list[Node] = []
-    if mask is not None:
-        require(mask.dtype.is_floating_point, "its mask is not additive")
-        if (rows := mask.expanded((*mask.shape[:-1], key.shape[2]))).strides[-1] != 1:
-            mask = copied(rows, View.new(mask.dtype, rows.shape), nodes)
-        mask = mask.expanded((*query.shape[:3], key.shape[2]))
-    scale = query.shape[3] ** -0.5 if scale is None else scale
-    return [*nodes, Attend(out, query, key, value, mask, causal, scale), other_results(call)]
+    mask = _mask_rows(mask, query, key.shape[2], nodes)
+    scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, causal)
+    # Integers of 16 bits multiply twice as fast, and are more precise than floats of 16.
+    format = CACHE_FORMATS["float32" if query.dtype == torch.float32 else "int16"]
+    return [*nodes, Attend(out, query, key, value, mask, scoring, format), other_results(call)]
+
+
+def _cached_attention(call: Call, *arguments: Any) -> list[Node]:
+    *operands, runs, mask, sinks, format, key_heads, _, shelf, offset = arguments[:-4]
+    nodes: list[Node] = []
+    dtype = operands[0].dtype
+    query, key, value, sinks = (x and _dense_rows(x, dtype, nodes) for x in (*operands, sinks))
+    mask = mask and _mask_rows(mask, query, mask.shape[-1], nodes)
+    scoring, cache = Scoring(*arguments[-4:]), Cached(runs, shelf, offset, key_heads)
+    out, format = result_of(call), CACHE_FORMATS[format]
+    return [*nodes, Attend(out, query, key, value, mask, scoring, format, cache, sinks)]
+
+
+def _dense_rows(x: View, dtype: torch.dtype, nodes: list[Node]) -> View:
+    is_dense = x.strides[-1] == 1 and x.dtype == dtype
+    return x if is_dense else copied(x, View.new(dtype, x.shape), nodes)
+
+
+def _mask_rows(mask: View | None, query: View, keys: Any, nodes: list[Node]) -> View | None:
+    if mask is None:
+        return None
+    require(mask.dtype.is_floating_point, "its mask is not additive")
+    rows = _dense_rows(mask.expanded((*mask.shape[:-1], keys)), mask.dtype, nodes)
+    return rows.expanded((*query.shape[:3], keys))
 
 
 RULES: dict[str, Rule] = {
     "bitlathe::linear": _linear,
     "bitlathe::embedding": _embedding,
+    "bitlathe::cached_attention": _cached_attention,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
 }

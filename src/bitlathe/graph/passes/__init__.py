@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bitlathe.graph.nodes import Graph
 from bitlathe.graph.passes.codes import keep_codes
 from bitlathe.graph.passes.epilogues import fuse_epilogues, group_layers
-from bitlathe.graph.passes.heads import share_heads
+from bitlathe.graph.passes.heads import narrow_attention, share_heads
 from bitlathe.graph.passes.loops import fuse_pointwise, fuse_rows
 from bitlathe.graph.passes.tidying import prune, share_results
 
@@ -13,6 +13,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     prune,
     share_results,
     share_heads,
+    narrow_attention,
     fuse_pointwise,
     group_layers,
     fuse_epilogues,

@@ -1,8 +1,9 @@
-"""Attention reads grouped heads itself, so models need not repeat them."""
+"""Passes over attention."""
 
 from dataclasses import replace
 
-from bitlathe.graph.nodes import Attend, Graph, Loop, Node
+from bitlathe.formats.pages import CACHE_FORMATS
+from bitlathe.graph.nodes import Attend, Graph, Linear, Loop, Node
 from bitlathe.graph.passes.loops import sole_loops
 from bitlathe.graph.sizes import quotient
 from bitlathe.graph.views import Buffer, Split, View, correspondence
@@ -10,11 +11,25 @@ from bitlathe.graph.views import Buffer, Split, View, correspondence
 _HEADS = 1
 
 
+def narrow_attention(graph: Graph) -> Graph:
+    """Where linear layers round their inputs, attention does too: int16 is twice as fast."""
+    if not any(isinstance(x, Linear) and x.arithmetic.is_integer for x in graph.nodes):
+        return graph
+    nodes = [
+        replace(node, format=CACHE_FORMATS["int16"])
+        if isinstance(node, Attend) and node.cache is None
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=nodes)
+
+
 def share_heads(graph: Graph) -> Graph:
+    """Attention reads grouped heads itself, so models need not repeat them."""
     loops = sole_loops(graph)
 
     def improved(node: Node) -> Node:
-        if not isinstance(node, Attend):
+        if not isinstance(node, Attend) or node.cache or not (node.key and node.value):
             return node
         key, value = _unrepeated(node.key, loops), _unrepeated(node.value, loops)
         if key is None or value is None or key.shape[_HEADS] != value.shape[_HEADS]:

@@ -20,6 +20,6 @@ def _on_every_target(op: str) -> Table[Kernel, Code]:
     )
 
 
-LOOP, ATTENTION, POOLING = map(_on_every_target, ("loop", "attention", "pooling"))
+LOOP, POOLING = map(_on_every_target, ("loop", "pooling"))
 
 CONV: Table[ConvProblem, Generator] = Table("conv", list(conv.generators()))
