@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.graph.outlines import ForeignError, Form, Outline
-from bitlathe.graph.sizes import contiguous_strides
+from bitlathe.kernels.axes import contiguous_strides
 
 POSITIONS = 2  # the axis along which a cache of keys or values grows
 

@@ -1,6 +1,6 @@
 """Sizes: integers, or expressions in the sizes that may change from call to call."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias
@@ -38,10 +38,6 @@ def quotient(size: Size, unit: Size) -> Size | None:
         return None if size % unit else size // unit
     ratio = sympy.cancel(sympy.sympify(size) / unit)
     return size_of(ratio) if ratio.is_integer else None
-
-
-def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def rounded_up(size: Size, unit: int) -> Size:

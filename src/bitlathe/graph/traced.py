@@ -12,8 +12,9 @@ from bitlathe.graph.inputs import Inputs
 from bitlathe.graph.outlines import Form, Outline, built
 from bitlathe.graph.plan import Planner
 from bitlathe.graph.recorder import Recorder, UntraceableError, trace
-from bitlathe.graph.sizes import contiguous_strides, evaluator
+from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.snapshots import Snapshot
+from bitlathe.kernels.axes import contiguous_strides
 
 
 class ModelChangedError(UntraceableError):

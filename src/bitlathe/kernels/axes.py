@@ -1,6 +1,7 @@
 """Folding the axes of strided operands into as few as can be."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 
@@ -18,3 +19,7 @@ def merged_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
         elif size > 1:
             axes.append(Axis(size, tuple(steps)))
     return axes
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -14,6 +14,7 @@ from bitlathe.compat.torch import empty_strided_cpu, is_func_transform_active
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.qtypes import CodeType, Grid
+from bitlathe.kernels.axes import contiguous_strides
 from bitlathe.kernels.problems.elementwise import (
     Element,
     ElementwiseCall,
@@ -84,7 +85,7 @@ def _allocator(
     if isinstance(output, CodeType):
         shape, output = output.stored_shape(shape), output.stored_dtype
     if unseen and device.type == "cpu":  # Inductor's allocator skips torch's parser and dispatcher
-        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = contiguous_strides(shape)
         return partial(empty_strided_cpu, tuple(shape), strides, output)
     return partial(torch.empty, shape, dtype=output, device=device)
 
