@@ -131,8 +131,11 @@ def test_int8_is_exact_at_the_extremes(isa):
 
 
 @pytest.mark.parametrize("primitive", ["dot4_unsigned", "dot4_signed"])
-def test_byte_products_in_their_portable_form(primitive):
-    target = dataclasses.replace(TARGETS["portable"], tiles={primitive: Tile(1, 16)})
+def test_byte_products_in_their_portable_form(primitive, monkeypatch):
+    target = dataclasses.replace(
+        TARGETS["portable"], name=primitive, tiles={primitive: Tile(1, 16)}
+    )
+    monkeypatch.setitem(TARGETS, primitive, target)
     problem = BlasProblem("gemm", (i8, i8, i32, i32, i32, i32), "cpu")
     kernel = generated.build(target, *products_of(target), problem)
     for lay in LAYOUTS[:2]:

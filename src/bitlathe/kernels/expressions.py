@@ -5,6 +5,7 @@ Equal expressions are one object, so shared parts are computed once and comparin
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -100,6 +101,15 @@ def constant(number: float, dtype: torch.dtype) -> Expression:
     wide = torch.float64 if isinstance(number, float) else torch.int64
     rounded = torch.tensor(number, dtype=wide, device="cpu").to(dtype).item()
     return _make("constant", dtype, detail=rounded)
+
+
+def scalar(number: int, dtype: torch.dtype) -> Expression:
+    """The operand `number` as a float32 or int32 whose bits stand in place of its address."""
+    return load(Operand(number, dtype, 0, counts=True))
+
+
+def scalar_bits(value: float, dtype: torch.dtype) -> int:
+    return int.from_bytes(struct.pack("<f" if dtype.is_floating_point else "<i", value), "little")
 
 
 def apply(op: str, *operands: Expression | float) -> Expression:

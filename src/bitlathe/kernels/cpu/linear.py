@@ -43,6 +43,9 @@ class MatrixSlots(NamedTuple):
     column_stride: Slot = 1
     instance_stride: Slot = 0
 
+    def transposed(self) -> "MatrixSlots":
+        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+
 
 class Layer(NamedTuple):
     weights: MatrixSlots

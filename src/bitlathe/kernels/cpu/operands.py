@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, ClassVar, Protocol
 
 from bitlathe.formats.panels import BLOCK, LINE, PANEL
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import F32, U32
-from bitlathe.jit.values import Pointer, Value
+from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import Block, Scaling, Strip, scaling_in
 from bitlathe.kernels.cpu.products import Arithmetic
 
@@ -15,11 +15,13 @@ _PREFETCH_BYTES = 1024
 _STAGED_BYTES = 16 << 10  # half of a small first-level cache
 
 # From a column within the block and a vector's number to that vector of weights.
-BlockOperands = Callable[[int, int], Value]
+BlockOperands = Callable[[Any, int], Value]
 
 
 class Operands(Protocol):
     """Weights for a tile's outputs, `vectors` registers of `lanes` outputs wide."""
+
+    in_memory: ClassVar[bool]  # whether a column within a block may be a run-time value
 
     @property
     def vectors(self) -> int: ...
@@ -38,6 +40,7 @@ class Decoded:
 
     arithmetic: Arithmetic
     strips: list[Strip]
+    in_memory: ClassVar = False
 
     @property
     def vectors(self) -> int:
@@ -90,6 +93,7 @@ class Staged:
     buffer: Pointer  # U8
     first: Value
     upcoming: Pointer | None = None  # packed lines to prefetch, one for each block read
+    in_memory: ClassVar = True
 
     @property
     def lanes(self) -> int:
@@ -105,7 +109,7 @@ class Staged:
             operand = source.block(column)
             for within in range(0, BLOCK, arithmetic.product.depth):
                 for vector in range(self.vectors):
-                    self._weights(column, within, vector).store(operand(within, vector).view(U32))
+                    self.place(column, within, vector).store(operand(within, vector).view(U32))
         if not arithmetic.scales_segments:
             return
         with v.loop(self.first, stop, arithmetic.segment) as column:
@@ -119,14 +123,15 @@ class Staged:
         if self.upcoming is not None:
             (self.upcoming + (column - self.first) * (LINE // BLOCK)).prefetch(level=2)
         weight = self.stage.arithmetic.product.weight
-        return lambda *place: self._weights(column, *place).load(self.lanes).view(weight)
+        return lambda *place: self.place(column, *place).load(self.lanes).view(weight)
 
     def scaling(self, column: Value, vector: int) -> Scaling:
         floats, has_offset = self._floats(column, vector), self.stage.arithmetic.weights.offset
         offset = (floats + self.stage.outputs).load(self.lanes) if has_offset else None
         return Scaling(floats.load(self.lanes), offset)
 
-    def _weights(self, column: Value, within: int, vector: int) -> Pointer:
+    def place(self, column: Value, within: Index, vector: Index) -> Pointer:
+        """U32: a vector of weights for the instruction at column `column + within`."""
         per_column = self.stage.outputs * self.stage.arithmetic.product.weight.size
         block = self.buffer + (column - self.first) * per_column
         return (block + within * per_column).view(U32) + vector * self.lanes

@@ -5,10 +5,13 @@ from functools import partial
 
 from bitlathe.formats.panels import BLOCK
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.types import I32
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows
-from bitlathe.kernels.cpu.operands import Operands
+from bitlathe.kernels.cpu.operands import BlockOperands, Operands
 from bitlathe.kernels.cpu.sums import Sums, fastest_sums
+
+_UNROLLED = 4  # instructions for each sum in a loop over floats
 
 
 def multiply_tile(
@@ -19,7 +22,7 @@ def multiply_tile(
     first: Value,
     stop: Value,
 ) -> None:
-    """Add columns `first` to `stop` to F32 `totals[row][output]`. `first` starts a span."""
+    """Add columns `first` to `stop` to `totals[row][output]`. `first` starts a span."""
     arithmetic = rows[0].arithmetic
     segment, product = arithmetic.segment, arithmetic.product
     shape = len(rows), weights.vectors, weights.lanes
@@ -29,12 +32,20 @@ def multiply_tile(
         values = [[sums[row, i] for i in range(weights.vectors)] for row in range(len(rows))]
         flush(v, values, rows, weights, totals, column)
 
+    def add_block(sums: Sums, codes: Sequence[Pointer], block: BlockOperands) -> None:
+        if arithmetic.is_integer or not weights.in_memory:
+            sums.add(codes, block, range(0, BLOCK, product.depth))
+            return
+        # A whole block of floats, unrolled, takes seconds to compile and runs no faster.
+        steps = range(0, _UNROLLED * product.depth, product.depth)
+        with v.loop(0, BLOCK, steps.stop) as part:
+            sums.add([row + part for row in codes], lambda at, i: block(part + at, i), steps)
+
     with v.loop(first, stop, arithmetic.span) as start:
         if segment > BLOCK:
             sums = new_sums()
             with v.loop(start, v.minimum(start + segment, stop), BLOCK) as column:
-                codes = [row.codes(column) for row in rows]
-                sums.add(codes, weights.block(column), range(0, BLOCK, product.depth))
+                add_block(sums, [row.codes(column) for row in rows], weights.block(column))
             end_segment(sums, start)
         else:
             codes, block = [row.codes(start) for row in rows], weights.block(start)
@@ -60,6 +71,10 @@ def flush(
         scale, code_sum = note.load(), (note + 1).load()
         for vector in vectors:
             place = totals + (index * weights.vectors + vector) * lanes
+            if not arithmetic.total.is_float:
+                lifted = code_sum.to(I32) * arithmetic.bias_code if arithmetic.bias_code else 0
+                place.store(place.load(lanes) + sums[index][vector] - lifted)
+                continue
             value = arithmetic.product.total(sums[index][vector])
             if not arithmetic.is_integer:
                 place.store(place.load(lanes) + value)

@@ -8,7 +8,7 @@ from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit import host
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu.recurrent import launch
-from bitlathe.kernels.cpu.recurrent.packed import PAIRED_BYTES
+from bitlathe.kernels.cpu.recurrent.encoders import PAIRED_BYTES
 from bitlathe.kernels.problems.recurrent import QuantizedProduct, RecurrentKernel, RecurrentProblem
 from bitlathe.kernels.reference import recurrent as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU

@@ -9,7 +9,7 @@ import torch
 from bitlathe.jit import math
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import CACHE_LINE
-from bitlathe.jit.types import BOOL, F32, I64, TYPE_OF, U8, Type
+from bitlathe.jit.types import BOOL, F32, I32, I64, TYPE_OF, U8, Type
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.code_range import CodeRange
 from bitlathe.kernels.cpu.elementwise.functions import evaluate as evaluate_formula
@@ -105,6 +105,8 @@ class Row:
     def read(self, column: Index, lanes: int, count: Value | None = None) -> Value:
         v, operand = self.address.builder, self.operand
         if operand.counts:
+            if operand.dtype != torch.int64:  # a `scalar`
+                return self.address.to(I32).view(computed_type(operand.dtype))
             if operand.step == 0:
                 return self.address
             return self.address + (v.constant(list(range(lanes)), I64) + column) * self.step

@@ -15,8 +15,8 @@ from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cells import BY_GATE, CARRIED, NARROW, Phase, Times
 from bitlathe.kernels.cpu.elementwise.functions import vector_functions
 from bitlathe.kernels.cpu.matmul import BAND_ROWS
+from bitlathe.kernels.cpu.recurrent.encoders import on_grid
 from bitlathe.kernels.cpu.recurrent.multiplier import send
-from bitlathe.kernels.cpu.recurrent.packed import Packed, on_grid
 from bitlathe.kernels.cpu.recurrent.plan import Pass, Sizes
 
 _LINE = 16  # floats
@@ -133,6 +133,8 @@ class _Loop:
                 grid=self.argument(f"{times.matrix}_grid"),
                 outputs=job.outputs,
                 columns=job.columns,
+                output_stride=job.columns if self.plan.is_forward else 1,
+                column_stride=1 if self.plan.is_forward else job.outputs,
                 sources=self.sources.address,
                 rows=rows,
                 first=first + job.units * job.gates.start,
@@ -181,7 +183,6 @@ class _Loop:
                         place(array, gate).store(value, count=left)
 
     def _as_state(self, h: Value) -> Value:
-        multiplier = self.plan.multiplier("hh")
-        if isinstance(multiplier, Packed) and multiplier.inputs == "u8":
+        if self.plan.multiplier("hh").inputs == "u8":
             return on_grid(h, self.v.pointer(self.argument("hh_grid"), F32))
         return h

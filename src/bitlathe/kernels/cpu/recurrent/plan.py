@@ -77,7 +77,7 @@ class Pass:
     def arguments(self) -> Arguments:
         parts = (f"{name}{part}" for name in self.cell.matrices for part in ("", "_bias", "_grid"))
         functions = (f"{name}_function" for name in self.cell.matrices)
-        fixed = (*Sizes._fields, *functions, "starts", "reverse", "scratch")
+        fixed = (*Sizes._fields, *functions, "scratch", "starts", "reverse")
         return Arguments(*fixed, *parts, *self.arrays)
 
     @property
