@@ -68,7 +68,7 @@ def checked_choice(given):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @given(data=st.data())
-def test_each_variant_serves_its_first_layers(isa, variant, data):
+def test_usual_first_layers(isa, variant, data):
     layout, type = VARIANTS[variant]
     block, taps = BLOCKS[layout], data.draw(st.sampled_from([2, 3, 5, 7]))
     ranges = [(1, 2), (1, block - 1), (1, 5), (7, 30), (7, 80), (1, 2), (0, 4)]
@@ -77,44 +77,40 @@ def test_each_variant_serves_its_first_layers(isa, variant, data):
     )
     shapes = (batch, inputs, height, width), (blocks * block, inputs, taps, taps)
     given = arguments(layout, type, *shapes, hybrid=True, stride=stride, padding=padding)
-    assert checked_choice(given).kernel == f"conv2d.hybrid.{variant}.{isa}"
+    assert checked_choice(given).target == isa
 
 
 @pytest.mark.parametrize(
-    ("variant", "filter", "options", "reason"),
+    ("variant", "filter", "options"),
     [
-        ("nchw44_fp32", (8, 3, 4, 4), {}, "filter is 4x4; needs 2, 3, 5 or 7"),
-        ("nchw44_fp32", (8, 3, 1, 1), {}, "filter is 1x1; needs 2, 3, 5 or 7"),
-        ("nchw44_fp32", (8, 3, 3, 5), {}, "filter is 3x5; needs a square"),
-        ("nchw44_fp32", (8, 3, 3, 3), {"stride": (1, 2)}, "stride is 1x2"),
-        ("nchw44_fp32", (8, 3, 3, 3), {"stride": 3}, "stride is 3x3"),
-        ("nchw44_fp32", (8, 4, 3, 3), {}, "input has 4 channels; needs fewer than 4"),
-        ("nchw44_fp32", (8, 1, 3, 3), {"groups": 2}, "groups is 2"),
-        ("nchw44_fp32", (8, 3, 3, 3), {"dilation": 2}, "dilation is 2x2"),
-        ("nchw44_fp32", (8, 3, 3, 3), {"activation": "sigmoid"}, "activation is sigmoid"),
-        ("nchw44_int8", (8, 3, 1, 1), {"stride": 2}, "a 1x1 filter needs 1"),
-        ("nchw44_int8_dot", (8, 3, 3, 3), {"full_bias": True, "activation": "h_swish"}, "bias has"),
-        ("nchw44_int8_int8_int16", (8, 3, 3, 3), {"activation": "relu"}, "activation is relu"),
-        ("nchw88", (8, 3, 3, 3), {"flip": True}, "flipped"),
-        ("nchw88_fp16", (8, 7, 6, 6), {}, "filter is 6x6"),
+        ("nchw44_fp32", (8, 3, 4, 4), {}),
+        ("nchw44_fp32", (8, 3, 1, 1), {}),
+        ("nchw44_fp32", (8, 3, 3, 5), {"stride": (1, 2)}),
+        ("nchw44_fp32", (8, 4, 3, 3), {"stride": 3}),
+        ("nchw44_fp32", (8, 1, 3, 3), {"groups": 2}),
+        ("nchw44_fp32", (8, 3, 3, 3), {"dilation": 2, "activation": "sigmoid"}),
+        ("nchw44_int8", (8, 3, 1, 1), {"stride": 2}),
+        ("nchw44_int8_dot", (8, 3, 3, 3), {"full_bias": True, "activation": "h_swish"}),
+        ("nchw44_int8_int8_int16", (8, 3, 3, 3), {"activation": "relu"}),
+        ("nchw88", (8, 3, 1, 4), {"flip": True, "stride": (3, 2)}),
+        ("nchw88_fp16", (8, 7, 6, 6), {}),
     ],
 )
-def test_a_failed_condition_is_explained_and_a_general_kernel_answers(
-    variant, filter, options, reason
-):
+def test_unusual_first_layers_run_generated_code_too(variant, filter, options):
     image = (2, filter[1] * options.get("groups", 1), 11, 13)
     choice = checked_choice(arguments(*VARIANTS[variant], image, filter, hybrid=True, **options))
-    assert choice.kernel == f"conv2d.general.{choice.target}"
-    assert reason in choice.rejected[f"conv2d.hybrid.{variant}.{choice.target}"]
+    assert choice.target != "reference"
 
 
-@pytest.mark.parametrize(
-    ("variant", "taps", "options"),
-    [("nchw44_int8", (1, 1), {}), ("nchw88", (1, 4), {"stride": (3, 2), "activation": "sigmoid"})],
-)
-def test_some_variants_take_more(variant, taps, options):
-    given = arguments(*VARIANTS[variant], (1, 3, 9, 9), (8, 3, *taps), hybrid=True, **options)
-    assert variant in checked_choice(given).kernel
+def test_bytes_are_paired_only_where_that_saves_products():
+    def choice(taps):
+        shapes = (1, 3, 9, 9), (8, 3, taps, taps)
+        with bl.limit_isa("portable"):
+            return checked_choice(arguments("nchw44", "qint8", *shapes, hybrid=True))
+
+    assert choice(7).kernel == "conv2d.paired.portable"
+    assert choice(3).kernel == "conv2d.general.portable"
+    assert "less than a fifth" in choice(3).rejected["conv2d.paired.portable"]
 
 
 @pytest.mark.parametrize(

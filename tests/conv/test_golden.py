@@ -41,6 +41,4 @@ def test_output_matches(case, generated):
     tolerance = TOLERANCES.get(case["output"]["dtype"], 0)
     actual = result.codes if options["out_type"] else result
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-    is_variant = case["form"] == "hybrid" and not case["name"].endswith(("-flip", "-fullbias"))
     assert (choice.target != "reference") == generated
-    assert ("hybrid" in choice.kernel) == (is_variant and generated)

@@ -10,7 +10,8 @@ from torch import nn
 
 import bitlathe as bl
 from bitlathe.jit.scratch import scratch
-from bitlathe.kernels.cpu.conv import binding, narrow
+from bitlathe.kernels import steps
+from bitlathe.kernels.cpu.conv import narrow
 from bitlathe.kernels.tables.conv import CONV
 from support.guard import guarded
 
@@ -233,7 +234,7 @@ def test_halves_are_summed_in_float(make):
 
 def test_scratch_memory_does_not_grow_with_the_image(monkeypatch):
     sizes = []
-    monkeypatch.setattr(binding, "scratch", lambda size: sizes.append(size) or scratch(size))
+    monkeypatch.setattr(steps, "scratch", lambda size: sizes.append(size) or scratch(size))
     for layer in (
         nn.Conv2d(8, 8, 5),
         nn.Conv2d(8, 8, 3, dilation=100),

@@ -16,10 +16,11 @@ from bitlathe.graph.views import COUNTER, View
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu import linear, lookup
 from bitlathe.kernels.cpu.attention import GeneratedAttention, InCache, InScratch
-from bitlathe.kernels.cpu.conv.plan import ADDRESSES
+from bitlathe.kernels.cpu.conv.binding import conv_steps
+from bitlathe.kernels.cpu.conv.output import ConvEpilogue
+from bitlathe.kernels.cpu.conv.slots import Addresses, Table
 from bitlathe.kernels.cpu.fused import loop, pooling
 from bitlathe.kernels.cpu.fused.control import Bounds
-from bitlathe.kernels.cpu.fused.convolution import ConvEpilogue
 from bitlathe.kernels.cpu.linear import MatrixSlots
 from bitlathe.kernels.cpu.matmul import FEW_ROWS
 from bitlathe.kernels.expressions import Expression, Operand, load
@@ -131,25 +132,11 @@ def _convolve(node: Convolve) -> list[Step]:
     choice, generator = fused.CONV.choose(problem)
     images = (x for x in epilogue.operands_read if operands[x.number - 1].strides[0] != 0)
     generator = replace(generator, epilogue=ConvEpilogue(epilogue, frozenset(images)))  # type: ignore[type-var]
-    target, batch, steps = TARGETS[choice.target], node.x.shape[0], list[Step]()
-    for phase in generator.steps(target, problem.geometry):
-        if batch != problem.geometry.batch:
-            phase = phase.for_samples(batch)
-        block, thread_bytes = phase.slots(generator.arguments)
-        head = named(
-            ADDRESSES,
-            x=node.x,
-            weight=node.weight.packed,
-            bias=None,
-            out=out,
-            scratch=scratch(thread_bytes),
-            operand=len(ADDRESSES.names) + len(block),
-            x_range=node.x_range,
-        )
-        choices = [with_epilogue(choice, epilogue)] * (not steps)
-        code = Code(target.name, generator)
-        steps.append(Step(code, head + block + operands, choices, claims=True))
-    return steps
+    addresses = Addresses(node.x, node.weight.packed, out, Table(operands), node.x_range)
+    target, batch = TARGETS[choice.target], node.x.shape[0]
+    first, *rest = conv_steps(generator, target, problem.geometry, addresses, batch)
+    steps = [replace(first, choices=[with_epilogue(choice, epilogue)]), *rest]
+    return [replace(step, slots=[*map(_placed, step.slots)]) for step in steps]
 
 
 def with_epilogue(choice: Choice, epilogue: Expression, *notes: str) -> Choice:

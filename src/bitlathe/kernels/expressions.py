@@ -56,6 +56,11 @@ class Expression:
         return [part.detail for part in (*self.parts, self) if part.op == "load"]
 
     @property
+    def before_storing(self) -> Expression:
+        """Without a last rounding to a half, which storing it does anyway."""
+        return self.operands[0] if self.op == "cast" and self.dtype in HALVES else self
+
+    @property
     def operands_read(self) -> list[Operand]:
         """In the order of their numbers."""
         operands = (source for source in self.sources if isinstance(source, Operand))
@@ -126,6 +131,11 @@ def where(condition: Expression, if_true: Expression, if_false: Expression) -> E
 def to_code(x: Expression, low: Expression, high: Expression) -> Expression:
     """The int8 code of the nearest level in that range."""
     return _make("to_code", torch.int8, (x, low, high))
+
+
+def to_qint8(steps: Expression) -> Expression:
+    """The nearest int8, with ties away from zero."""
+    return _make("to_qint8", torch.int8, (steps,))
 
 
 def from_code(code: Expression, low: Expression, high: Expression) -> Expression:

@@ -234,7 +234,10 @@ class _Thread:
             out, *rows = (top.advanced(row * down) for top, down in tops)
             known = {load(Totals(kernel.arithmetic.total_dtype)): totals + bias.value}
             values = evaluate(
-                v, kernel.epilogue, known, lambda x: rows[x.number - 1].read(first, width, count)
+                v,
+                kernel.epilogue.before_storing,
+                known,
+                lambda x: rows[x.number - 1].read(first, width, count),
             )
             out.write(first, values, count)
             for top, down in tops:  # no processor foresees steps of a whole row

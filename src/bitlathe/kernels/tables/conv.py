@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -13,18 +13,21 @@ from bitlathe.formats.routes import ROUTES, STATIC_BYTES, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import F32, TYPE_OF
-from bitlathe.kernels.cpu.conv.binding import Generator, Launch
+from bitlathe.kernels.cpu.conv.binding import Generator, native_call
 from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.narrow import Narrow, is_narrow
+from bitlathe.kernels.cpu.conv.output import UNCHANGED, ConvEpilogue
 from bitlathe.kernels.cpu.conv.patches import Patches
 from bitlathe.kernels.cpu.conv.winograd import Winograd
 from bitlathe.kernels.cpu.products import BOUNDED_BYTES, WORDS, Arithmetic, Product, products_of
+from bitlathe.kernels.expressions import Operand, Totals, load
 from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.problems.conv import Conv2dProblem, ConvKernel, ConvProblem
 from bitlathe.kernels.problems.geometry import Geometry, by
 from bitlathe.kernels.problems.linear import LookupProblem
 from bitlathe.kernels.reference import conv as reference
 from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
+from bitlathe.kernels.steps import NativeCall
 from bitlathe.kernels.tables.linear import settle_route
 from bitlathe.kernels.tables.lookup import DEQUANTIZE
 
@@ -90,15 +93,24 @@ def _patches(product: Product, problem: ConvProblem) -> Patches:
 def _launch(
     target: Target, generator: Callable[[ConvProblem], Generator], problem: ConvProblem
 ) -> ConvKernel:
-    made = generator(problem)
-    launch = Launch.of(made, target, problem.geometry)
+    made, bias = generator(problem), load(Operand(1, problem.dtype, 1)).to(torch.float32)
+
+    @cache
+    def native(has_bias: bool) -> NativeCall:
+        epilogue = ConvEpilogue(load(Totals()) + bias) if has_bias else UNCHANGED
+        return native_call(replace(made, epilogue=epilogue), target, problem.geometry, has_bias)  # type: ignore[type-var]
+
+    def launch(x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        shift = 0 if bias is None else bias.data_ptr()
+        native(bias is not None)(x.data_ptr(), buffer.data_ptr(), out.data_ptr(), shift)
+
     if isinstance(made, Narrow) and made.weights is None:
         return _decoding_first(made, launch, target, problem)
     return launch
 
 
 def _decoding_first(
-    made: Narrow, launch: Launch, target: Target, problem: ConvProblem
+    made: Narrow, launch: ConvKernel, target: Target, problem: ConvProblem
 ) -> ConvKernel:
     """A narrow filter is small, so a rotation or a low-rank term is simply worked into a copy."""
     geometry, layout = problem.geometry, problem.layout

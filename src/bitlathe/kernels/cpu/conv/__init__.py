@@ -1,9 +1,9 @@
 """Convolutions. A thread takes a *box* of output pixels at a time, and copies the inputs that they
 read into its *window*: padded and channels-last, however the image lies in memory.
 
-    plan     cuts the output into boxes and writes the argument block
-    frame    reads that block in generated code, and hands out the boxes
-    window   fills a window                  output   stores a box's results
+    tiling   cuts the output into boxes      slots    names what the argument block holds
+    binding  makes the steps                 frame    reads that block, and hands out the boxes
+    window   fills a window                  output   runs the epilogue and stores a box's results
     images   tells floats from int8 codes
 
 Each kernel multiplies a window by the filter in its own way: `patches`, `winograd` and `narrow`

@@ -1,73 +1,49 @@
-"""Calling a convolution's generated code from Python."""
+"""From a convolution's kernel and geometry to steps, for eager calls and plans alike."""
 
 import math
-from array import array
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate
-from typing import ClassVar, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from torch import Tensor
-
-from bitlathe.jit.arguments import Arguments
-from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
-from bitlathe.jit.launch import Program, team_size
-from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
-from bitlathe.kernels.cpu.conv.plan import ADDRESSES, Step
+from bitlathe.kernels.cpu.conv.slots import Addresses, Table, laid_out
+from bitlathe.kernels.cpu.conv.tiling import Tiling
 from bitlathe.kernels.problems.geometry import Geometry
-
-_WORTH_SHARING = 1 << 17  # multiplications; fewer take less time than waking a thread
-
-
-class Generator(Protocol):
-    """One function that serves every geometry. Equal ones share their code."""
-
-    arguments: ClassVar[Arguments]
-
-    def __hash__(self) -> int: ...
-
-    def generate(self, v: Builder) -> None: ...
-
-    def steps(self, target: Target, geometry: Geometry) -> list[Step]:
-        """The function runs once for each."""
+from bitlathe.kernels.steps import WORTH_SHARING, Argument, Code, Kernel, NativeCall, Slot, Step
 
 
-@cache
-def _compiled(generator: Generator, target: Target) -> int:
-    return Module.generate(target, {"convolve": generator.generate}).load()["convolve"]
+class Launch(NamedTuple):
+    """One run of a kernel: its boxes, its stripes' width, and the slots of its own."""
+
+    tiling: Tiling
+    width: int
+    own: Sequence[Slot]
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A generator's code with the argument blocks for one geometry."""
+class Generator(Kernel, Protocol):
+    """One function that serves every geometry."""
 
-    steps: list[Step]
-    program: Program
-    blocks: list[bytes]  # each without its addresses
-    thread_bytes: int
-    threads: Callable[[], int]
+    def launches(self, target: Target, geometry: Geometry) -> list[Launch]: ...
 
-    @classmethod
-    def of(cls, generator: Generator, target: Target, geometry: Geometry) -> "Launch":
-        steps, function = generator.steps(target, geometry), _compiled(generator, target)
-        slots, sizes = zip(*(step.slots(generator.arguments) for step in steps), strict=True)
-        blocks = [array("q", each).tobytes() for each in slots]
-        lengths = (8 * len(ADDRESSES.names) + len(block) for block in blocks[:-1])
-        program = Program((function, offset) for offset in accumulate(lengths, initial=0))
-        work = math.prod(geometry.output_shape) * geometry.columns
-        threads = team_size if work > _WORTH_SHARING else lambda: 1
-        return cls(steps, program, blocks, max(sizes), threads)
 
-    def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, operand: int = 0
-    ) -> None:
-        threads = self.threads()
-        _, memory, _owner = scratch(threads * self.thread_bytes)
-        shift = 0 if bias is None else bias.data_ptr()
-        head = ADDRESSES.pack(
-            x.data_ptr(), weight.data_ptr(), shift, out.data_ptr(), memory, operand, 0
-        )
-        self.program(head + head.join(self.blocks), threads)
+def conv_steps(
+    kernel: Generator, target: Target, geometry: Geometry, addresses: Addresses, batch: Slot
+) -> list[Step]:
+    """If the geometry is that of one sample, `batch` may be any number, even a symbol."""
+    steps, is_batch_given = [], batch == geometry.batch
+    work = math.prod(geometry.output_shape) * geometry.columns
+    for tiling, width, own in kernel.launches(target, geometry):
+        common, (samples, *space) = tiling.common(width), tiling.axes()
+        if not is_batch_given:
+            common = common._replace(elements=batch * common.elements)
+            samples = samples._replace(size=batch, count=batch, boxes=batch)
+        slots = laid_out(addresses, common, samples, *space, own)
+        is_small = is_batch_given and work <= WORTH_SHARING
+        steps.append(Step(Code(target.name, kernel), slots, is_small=is_small, claims=True))
+    return steps
+
+
+def native_call(kernel: Generator, target: Target, geometry: Geometry, operands: int) -> NativeCall:
+    """It takes `x`, the weight, `out`, and then that many operands of the epilogue."""
+    x, weight, out, *rest = map(Argument, range(3 + operands))
+    addresses = Addresses(x, weight, out, Table(rest))
+    return NativeCall(conv_steps(kernel, target, geometry, addresses, geometry.batch))

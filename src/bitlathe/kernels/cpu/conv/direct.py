@@ -6,24 +6,27 @@ makes a first layer cheap: seven taps of three channels are 21 numbers side by s
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from bitlathe.formats.panels import PANEL
-from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.types import F32, I32, U32, Type
 from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.cpu.conv.binding import Launch
 from bitlathe.kernels.cpu.conv.frame import Box, Frame
-from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe
+from bitlathe.kernels.cpu.conv.output import UNCHANGED, ConvEpilogue, Stripe
 from bitlathe.kernels.cpu.conv.packing import ABSENT, Packing, in_runs
-from bitlathe.kernels.cpu.conv.plan import COMMON, Block, Plan, Step
+from bitlathe.kernels.cpu.conv.slots import Table
+from bitlathe.kernels.cpu.conv.tiling import ChannelBlock, Tiling
 from bitlathe.kernels.cpu.conv.window import Window
+from bitlathe.kernels.cpu.matmul import Put
 from bitlathe.kernels.cpu.products import FLOATS, WORDS, Product, products_of
 from bitlathe.kernels.cpu.sums import Sums
 from bitlathe.kernels.problems.geometry import Geometry, phases
+from bitlathe.kernels.steps import Slot
 
 _WINDOW_BYTES = 192 << 10  # roughly; it stays in a second-level cache while all stripes pass
 _PIXELS = range(48, 451)
@@ -45,43 +48,53 @@ class Term(NamedTuple):
     runs: tuple[int | None, ...]
 
 
+class DirectSlots(NamedTuple):
+    step_count: Slot  # a *step* is what one instruction consumes
+    offsets: Slot  # a table of each step's place in the window
+    shared_steps: Slot  # this and the next are for `Paired`
+    window_size: Slot
+
+
 @dataclass(frozen=True)
 class Direct:
     product: Product
     types: tuple[Type, Type]  # of the input and the output
-    blocks: tuple[Block, Block]
-    epilogue: Epilogue
-
-    # A *step* is what one instruction consumes; `offsets` has each one's place in the window.
-    arguments: ClassVar = Arguments(*COMMON, "step_count", "offsets")
+    blocks: tuple[ChannelBlock, ChannelBlock]
+    epilogue: ConvEpilogue = UNCHANGED
 
     def generate(self, v: Builder) -> None:
-        frame, width = Frame(v, self.arguments, self.blocks), self._tile(v.target).columns
-        window, outputs = Window(frame, self.types[0], self.product.activation), frame["outputs"]
+        frame, width = Frame(v, DirectSlots, self.blocks), self._tile(v.target).columns
+        window, outputs = (
+            Window(frame, self.types[0], self.product.activation),
+            frame.common.outputs,
+        )
         stripes = (outputs + (width - 1)) // width
-        with frame.share(frame["groups"], stripes) as piece:
+        with frame.share(frame.common.groups, stripes) as piece:
             with window.follow(piece):
-                self._fill(window, piece.group * frame["inputs"])
+                self._fill(window, piece.group * frame.common.inputs)
             number, within = piece.group * stripes + piece.stripe, piece.stripe * width
-            weights = frame.pointer("weight", U32) + number * frame["step_count"] * width
+            weights = (
+                frame.v.pointer(frame.addresses.weight, U32) + number * frame.own.step_count * width
+            )
             first, count = piece.group * outputs + within, v.minimum(outputs - within, width)
             stripe = Stripe(piece.box, self.types[1], first, count, width)
             with stripe.writing(self.epilogue) as put:
                 self._multiply(window, weights, piece.box, put)
 
-    def steps(self, target: Target, geometry: Geometry) -> list[Step]:
-        plan = self._plan(geometry)
-        within = range(0, geometry.columns // len(self._runs(plan)), self.product.depth)
-        offsets = [term.offset + done for term in self._terms(plan) for done in within]
-        values = {"step_count": len(offsets), **self._values(plan, len(within))}
-        return [Step(plan, self._tile(target).columns, values, {}, {"offsets": offsets})]
+    def launches(self, target: Target, geometry: Geometry) -> list[Launch]:
+        tiling = self._tiling(geometry)
+        within = range(0, geometry.columns // len(self._runs(tiling)), self.product.depth)
+        offsets = [term.offset + done for term in self._terms(tiling) for done in within]
+        shared = sum(None not in term.runs for term in self._terms(tiling)) * len(within)
+        own = DirectSlots(len(offsets), Table(offsets), shared, tiling.window_size)
+        return [Launch(tiling, self._tile(target).columns, own)]
 
     def packer(
         self, target: Target, geometry: Geometry, outputs: list[int], columns: list[int]
     ) -> Callable[[Tensor], Tensor]:
         """For a filter whose outputs and columns lie at these offsets."""
-        plan, width = self._plan(geometry), self._tile(target).columns
-        terms, count = self._terms(plan), len(self._runs(plan))
+        tiling, width = self._tiling(geometry), self._tile(target).columns
+        terms, count = self._terms(tiling), len(self._runs(tiling))
         columns = in_runs(columns, count, self.product.depth, filler=ABSENT)
         length = len(columns) // count
         sources = [
@@ -93,21 +106,18 @@ class Direct:
         packing = Packing(self.types[0], self.product.weight, width, len(terms[0].runs))
         return packing.bind(target, in_runs(outputs, geometry.groups, width, filler=0), sources)
 
-    def _values(self, plan: Plan, steps_in_a_run: int) -> dict[str, int]:
-        return {}
-
-    def _terms(self, plan: Plan) -> list[Term]:
-        return [Term(start, (run,)) for run, start in enumerate(self._runs(plan))]
+    def _terms(self, tiling: Tiling) -> list[Term]:
+        return [Term(start, (run,)) for run, start in enumerate(self._runs(tiling))]
 
     def _fill(self, window: Window, first: Value) -> None:
-        window.fill(first, window.frame["inputs"])
+        window.fill(first, window.frame.common.inputs)
 
     def _multiply(self, window: Window, weights: Pointer, box: Box, put: Put) -> None:
         frame, v, (height, width) = window.frame, window.frame.v, self._tile(window.frame.v.target)
         with v.loop(0, box.rows, height) as first:
-            origins = frame.memory("origins") + first
+            origins = frame.origins + first
             pixels = [window.start + (origins + row).load() for row in range(height)]
-            totals = self._sum(frame, pixels, weights, v.index(0), frame["step_count"])
+            totals = self._sum(frame, pixels, weights, v.index(0), frame.own.step_count)
             with v.loop(v.minimum(box.rows - first, height)) as row:
                 put(first + row, (totals + row * width).load(width))
 
@@ -120,7 +130,7 @@ class Direct:
         sums, whole = Sums(v, product, height, width // lanes, lanes), first + (count & -_UNROLLED)
 
         def add(step: Value) -> None:
-            offset, own = (frame.table("offsets") + step).load(), weights + step * width
+            offset, own = (frame.table(frame.own.offsets) + step).load(), weights + step * width
             sums.add(
                 [pixel + offset for pixel in pixels],
                 lambda _, vector: (own + vector * lanes).load(lanes).view(product.weight),
@@ -141,13 +151,13 @@ class Direct:
     def _tile(self, target: Target) -> Tile:
         return target.tiles.get(self.product.primitive, target.tiles[FLOATS.primitive])
 
-    def _plan(self, geometry: Geometry) -> Plan:
+    def _tiling(self, geometry: Geometry) -> Tiling:
         height, width = geometry.stride
         fitting = _WINDOW_BYTES // (geometry.inputs * height * width * F32.size)
         pixels = min(max(fitting, _PIXELS[0]), _PIXELS[-1])
-        return Plan(geometry, phases(geometry)[0], self.blocks, pixels, geometry.inputs)
+        return Tiling(geometry, phases(geometry)[0], self.blocks, pixels, geometry.inputs)
 
-    def _runs(self, plan: Plan) -> list[int]:
+    def _runs(self, tiling: Tiling) -> list[int]:
         """Where each starts. If a row's taps are apart, as under dilation, each is a run."""
-        taps = list(plan.taps().values())
-        return taps[:: plan.geometry.filter[-1]] if plan.cuts[-1].tap_pitch == 1 else taps
+        taps = list(tiling.taps().values())
+        return taps[:: tiling.geometry.filter[-1]] if tiling.cuts[-1].tap_pitch == 1 else taps

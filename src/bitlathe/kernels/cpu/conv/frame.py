@@ -1,21 +1,23 @@
-"""What generated code knows of its plan: the argument block, and the box at hand."""
+"""What generated code knows of its tiling: the argument block, and the box at hand."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
 
-from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import I64, U8, Type
 from bitlathe.jit.values import Index, Pointer, Value
-from bitlathe.kernels.cpu.conv.plan import AXES, CHUNK, Block
+from bitlathe.kernels.cpu.conv.slots import AXES, Addresses, Axis, Common
+from bitlathe.kernels.cpu.conv.tiling import CHUNK, ChannelBlock
 
 
 @dataclass(frozen=True)
 class Channels:
     """How to find a channel in an image, given the place of its pixel."""
 
-    block: Block
+    block: ChannelBlock
     plane: Value
 
     def offset(self, channel: Value) -> Value:
@@ -37,37 +39,37 @@ class Channels:
 
 
 class Frame:
-    """One thread's view of the argument block."""
+    """One thread's view of the argument block, whose last part is a tuple of the type `own`."""
 
-    def __init__(self, v: Builder, arguments: Arguments, blocks: tuple[Block, Block]) -> None:
-        self.v = v
+    def __init__(self, v: Builder, own: Any, blocks: tuple[ChannelBlock, ChannelBlock]) -> None:
         # Loaded here, once: LLVM cannot tell that no store in a loop changes them.
-        self._slots = {name: arguments.integer(v, name) for name in arguments.names}
-        self.x_channels = Channels(blocks[0], self["x_plane"])
-        self.out_channels = Channels(blocks[1], self["out_plane"])
+        slots = ((v.arguments + position).load() for position in count())
 
-    def __getitem__(self, name: str) -> Value:
-        return self._slots[name]
+        def read(part: Any) -> Any:
+            return part(*islice(slots, len(part._fields)))
 
-    def axes(self, name: str) -> list[Value]:
-        return [self[f"{name}{axis}"] for axis in range(AXES)]
+        self.v, self._scratch = v, v.pointer(next(slots), U8) + v.thread * next(slots)
+        self.addresses: Addresses = read(Addresses)
+        self.common: Common = read(Common)
+        self.axes: list[Axis] = [read(Axis) for _ in range(AXES)]
+        self.own = read(own)
+        self.pitches: list[Value] = [axis.pitch for axis in self.axes]
+        self.origins, self.places = map(self.memory, (self.common.origins, self.common.places))
+        self.x_channels = Channels(blocks[0], self.common.x_plane)
+        self.out_channels = Channels(blocks[1], self.common.out_plane)
 
-    def pointer(self, name: str, type: Type) -> Pointer:
-        return self.v.pointer(self[name], type)
+    def memory(self, region: Value, type: Type = I64) -> Pointer:
+        return (self._scratch + region).view(type)
 
-    def memory(self, name: str, type: Type = I64) -> Pointer:
-        own = self.pointer("scratch", U8) + self.v.thread * self["thread_bytes"]
-        return (own + self[name]).view(type)
-
-    def table(self, name: str) -> Pointer:
-        return self.v.arguments + self[name]
+    def table(self, position: Value) -> Pointer:
+        return self.v.arguments + position
 
     @contextmanager
     def share(self, groups: Index, stripes: Value) -> Iterator["Piece"]:
         """Loop over this thread's pieces of the work."""
         v, total = self.v, stripes * groups
-        for boxes in self.axes("boxes"):
-            total *= boxes
+        for axis in self.axes:
+            total *= axis.boxes
         held = v.variable(v.index(-1))
         with v.claim(total) as item:
             key, previous = item // stripes, held.value
@@ -79,12 +81,12 @@ class Frame:
     def _box(self, number: Value) -> "Box":
         firsts: list[Value] = []
         lengths: list[Value] = []
-        for axis in reversed(range(AXES)):
-            count, boxes, unit = (self[f"{name}{axis}"] for name in ("count", "boxes", "unit"))
-            index, number, units = number % boxes, number // boxes, (count + unit - 1) // unit
+        for axis in reversed(self.axes):
+            boxes, unit = axis.boxes, axis.unit
+            index, number, units = number % boxes, number // boxes, (axis.count + unit - 1) // unit
             first, stop = (edge * units // boxes * unit for edge in (index, index + 1))
             firsts.insert(0, first)
-            lengths.insert(0, self.v.minimum(stop, count) - first)
+            lengths.insert(0, self.v.minimum(stop, axis.count) - first)
         return Box(self, firsts, lengths)
 
 
@@ -105,15 +107,11 @@ class Box:
 
         The last entry is repeated, so that a tile may overhang.
         """
-        frame, v = self.frame, self.frame.v
-        origins, places, steps = (
-            frame.memory("origins"),
-            frame.memory("places"),
-            frame.axes("out_step"),
-        )
-        corner, row = frame["out_first"] + dot(self.firsts, steps), v.variable(v.index(0))
+        frame, v, origins, places = self.frame, self.frame.v, self.frame.origins, self.frame.places
+        steps = [axis.out_step for axis in frame.axes]
+        corner, row = frame.common.out_first + dot(self.firsts, steps), v.variable(v.index(0))
         with loops(v, self.lengths) as indices:
-            (origins + row.value).store(dot(indices, frame.axes("pitch")))
+            (origins + row.value).store(dot(indices, frame.pitches))
             (places + row.value).store(corner + dot(indices, steps))
             row.value += 1
         (origins + row.value).store(v.broadcast((origins + (row.value - 1)).load(), CHUNK))

@@ -6,7 +6,7 @@ from bitlathe.formats.routes import Route
 from bitlathe.jit.types import F32, I8, Type
 from bitlathe.kernels.cpu.code_range import CodeRange
 from bitlathe.kernels.cpu.conv.frame import Frame
-from bitlathe.kernels.cpu.conv.plan import Block
+from bitlathe.kernels.cpu.conv.tiling import ChannelBlock
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 
@@ -14,7 +14,7 @@ from bitlathe.kernels.cpu.decode import PackedMatrix
 @dataclass(frozen=True)
 class Images:
     types: tuple[Type, Type]  # of the input and the output; I8 for codes
-    blocks: tuple[Block, Block]
+    blocks: tuple[ChannelBlock, ChannelBlock]
     fixed: Route | None  # the route, if it rounds the input to bytes within a calibrated range
 
     @property
@@ -26,7 +26,11 @@ class Images:
         """Codes come with their range, since layers that share them may have several."""
         assert self.fixed is not None
         is_given = self.types[0] == I8
-        ends = frame.pointer("x_range", F32) if is_given else weights.extra("input_range")
+        ends = (
+            frame.v.pointer(frame.addresses.x_range, F32)
+            if is_given
+            else weights.extra("input_range")
+        )
         low, high = ends.load(), (ends + 1).load()
         if self.fixed.has_zero_point:
             return CodeRange.of(low, high)

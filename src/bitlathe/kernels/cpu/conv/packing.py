@@ -6,21 +6,19 @@ A *step* is the columns that one instruction consumes. In every layout a weight 
 offset plus its column's, so two short lists say where all of them are.
 """
 
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from operator import sub
 
 from torch import Tensor
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
-from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import Type
 from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.steps import Argument, Code, NativeCall, Step
 
 ABSENT = -1  # in place of a column's offset: its weights are zero
 
@@ -75,19 +73,16 @@ class Packing:
         self, target: Target, outputs: Sequence[int], columns: Sequence[int]
     ) -> Callable[[Tensor], Tensor]:
         """From a filter to its packed copy. The offsets fill whole stripes and whole steps."""
-        program, tables = _compiled(self, target), array("q", [*outputs, *columns]).tobytes()
         sizes = len(outputs) // self.width, len(columns) // self.sources // self.depth
         weights = len(outputs) * len(columns) // self.sources
+        slots = [Argument(0), Argument(1), *sizes, *outputs, *columns]
+        native = NativeCall(
+            [Step(Code(target.name, self), slots, is_small=weights <= _WORTH_SHARING)]
+        )
 
         def pack(filter: Tensor) -> Tensor:
             packed = filter.new_empty(weights * self.type.size // self.source.size)
-            block = _ARGUMENTS.pack(filter.data_ptr(), packed.data_ptr(), *sizes) + tables
-            program(block, team_size() if weights > _WORTH_SHARING else 1)
+            native(filter.data_ptr(), packed.data_ptr())
             return packed
 
         return pack
-
-
-@cache
-def _compiled(packing: Packing, target: Target) -> Program:
-    return Program.of(Module.generate(target, {"pack": packing.generate}).load()["pack"])

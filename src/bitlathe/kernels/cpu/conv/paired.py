@@ -10,15 +10,13 @@ Words hold these sums and differences of bytes, so the result is exact.
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
-from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.conv.direct import Direct, Term
 from bitlathe.kernels.cpu.conv.frame import Box, dot, loops
-from bitlathe.kernels.cpu.conv.output import Put
-from bitlathe.kernels.cpu.conv.plan import CHUNK, Plan
+from bitlathe.kernels.cpu.conv.tiling import CHUNK, Tiling
 from bitlathe.kernels.cpu.conv.window import Window
+from bitlathe.kernels.cpu.matmul import Put
 from bitlathe.kernels.problems.geometry import Geometry
 
 
@@ -40,22 +38,15 @@ def _pairs(rows: int, stride: int) -> dict[int, int]:
 class Paired(Direct):
     """The steps are those that both lines share, then the upper one's, then the lower one's."""
 
-    # The sums of neighbouring lines follow the window, in the room that words leave there.
-    arguments: ClassVar = Arguments(*Direct.arguments.names, "shared_steps", "window_size")
+    def _tiling(self, geometry: Geometry) -> Tiling:
+        tiling = super()._tiling(geometry)
+        return replace(tiling, unit=2, pixels=2 * tiling.pixels)
 
-    def _values(self, plan: Plan, steps_in_a_run: int) -> dict[str, int]:
-        shared = len(_pairs(plan.geometry.filter[0], plan.geometry.stride[0])) * steps_in_a_run
-        return {"shared_steps": shared, "window_size": plan.window_size}
-
-    def _plan(self, geometry: Geometry) -> Plan:
-        plan = super()._plan(geometry)
-        return replace(plan, unit=2, pixels=2 * plan.pixels)
-
-    def _terms(self, plan: Plan) -> list[Term]:
-        starts, summed = self._runs(plan), plan.window_size
-        pairs = _pairs(len(starts), plan.geometry.stride[0])
+    def _terms(self, tiling: Tiling) -> list[Term]:
+        starts, summed = self._runs(tiling), tiling.window_size
+        pairs = _pairs(len(starts), tiling.geometry.stride[0])
         alone = [row for row in range(len(starts)) if row not in (*pairs, *pairs.values())]
-        next_line = plan.cuts[2].output_pitch * plan.pitches[2]
+        next_line = tiling.cuts[2].output_pitch * tiling.pitches[2]
         return [
             *(Term(starts[g1], (g0, g1)) for g0, g1 in pairs.items()),
             *(Term(starts[row] + summed, (row, None)) for row in pairs),
@@ -65,24 +56,25 @@ class Paired(Direct):
         ]
 
     def _fill(self, window: Window, first: Value) -> None:
+        """The sums of neighbouring lines follow the window, in the room that words leave there."""
         super()._fill(window, first)
         frame, lanes = window.frame, 2 * CHUNK
-        size, next_line = frame["window_size"], frame["pitch2"]
+        size, next_line = frame.own.window_size, frame.pitches[2]
         with frame.v.loop(0, size - next_line, lanes) as place:
             upper = window.start + place
             (upper + size).store(upper.load(lanes) + (upper + next_line).load(lanes))
 
     def _multiply(self, window: Window, weights: Pointer, box: Box, put: Put) -> None:
         frame, v, (tall, wide) = window.frame, window.frame.v, self._tile(window.frame.v.target)
-        (_, _, height, width), shared = box.lengths, frame["shared_steps"]
-        own = (frame["step_count"] - shared) >> 1
+        (_, _, height, width), shared = box.lengths, frame.own.shared_steps
+        own = (frame.own.step_count - shared) >> 1
         with loops(v, box.lengths, (1, 1, 2, tall)) as indices:
             sample, _, y, x = indices
             corner, count = (
-                window.start + dot(indices, frame.axes("pitch")),
+                window.start + dot(indices, frame.pitches),
                 v.minimum(width - x, tall),
             )
-            pixels = [corner + v.minimum(count - 1, row) * frame["pitch3"] for row in range(tall)]
+            pixels = [corner + v.minimum(count - 1, row) * frame.pitches[3] for row in range(tall)]
             common = self._sum(frame, pixels, weights, v.index(0), shared)
             with v.loop(v.minimum(height - y, 2)) as line:
                 totals = self._sum(frame, pixels, weights, shared + line * own, own)

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
-from typing import ClassVar
+from typing import NamedTuple
 
 from bitlathe.formats.panels import BLOCK
-from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import CACHE_LINE, ceil_div
 from bitlathe.jit.targets import Target
@@ -20,20 +19,38 @@ from bitlathe.jit.types import F32, I8, U8
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride, store_span
 from bitlathe.kernels.cpu.code_range import CodeRange
+from bitlathe.kernels.cpu.conv.binding import Launch
 from bitlathe.kernels.cpu.conv.frame import Frame, Piece
 from bitlathe.kernels.cpu.conv.images import Images
-from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
-from bitlathe.kernels.cpu.conv.plan import CHUNK, COMMON, Plan, Step, spread
+from bitlathe.kernels.cpu.conv.output import UNCHANGED, ConvEpilogue, Stripe
 from bitlathe.kernels.cpu.conv.selection import SomeBlocks
+from bitlathe.kernels.cpu.conv.slots import Region, Table
+from bitlathe.kernels.cpu.conv.tiling import CHUNK, Tiling, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
-from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, thread_scratch_bytes
+from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, Put, thread_scratch_bytes
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.sources import PackedStripe
 from bitlathe.kernels.problems.geometry import Geometry, Sweep, phases
+from bitlathe.kernels.steps import Slot
 
 _BOX_BYTES = 256 << 10  # of patches and of inputs read in place: they stay in the second cache
 _FEWEST_ROWS = 100  # with fewer, decoding the weights for each box costs more than misses do
+
+
+class _Slots(NamedTuple):
+    columns: Slot
+    kept_columns: Slot  # those of `kept_blocks`, a table of the blocks that are not skipped
+    kept_blocks: Slot
+    stripes: Slot  # that a group touches, at most
+    copy_count: Slot
+    copies: Slot  # a table that gathers a patch: each run's offset in the window, column and length
+    is_one_run: Slot  # whether a patch needs no gathering
+    fetched_lines: Slot  # of the next box, for each row of a stripe
+    # Regions:
+    matmul: Slot
+    encoded: Slot
+    patch: Slot
 
 
 @dataclass(frozen=True)
@@ -44,34 +61,34 @@ class Patches:
     # A phase of a transposed convolution uses only some taps. Its patches have zeros for the
     # others, and with this set, whole blocks of those zeros are left out.
     skips_zeros: bool = False
-    epilogue: Epilogue = add_bias
-
-    arguments: ClassVar = Arguments(
-        *COMMON,
-        *("columns", "kept_columns", "stripes", "copy_count", "is_one_run", "fetched_lines"),
-        *("matmul", "encoded", "patch"),
-        *("copies", "kept_blocks"),
-    )
+    epilogue: ConvEpilogue = UNCHANGED
 
     def generate(self, v: Builder) -> None:
-        frame = Frame(v, self.arguments, self.images.blocks)
-        outputs, width = frame["outputs"], self.arithmetic.tile(v.target).columns
-        packed, all_outputs = frame.pointer("weight", U8), frame["groups"] * outputs
-        weights = PackedMatrix(self.arithmetic.weights, packed, all_outputs, frame["columns"])
+        frame = Frame(v, _Slots, self.images.blocks)
+        outputs, width = frame.common.outputs, self.arithmetic.tile(v.target).columns
+        packed, all_outputs = (
+            frame.v.pointer(frame.addresses.weight, U8),
+            frame.common.groups * outputs,
+        )
+        weights = PackedMatrix(self.arithmetic.weights, packed, all_outputs, frame.own.columns)
         if self.skips_zeros:
-            weights = SomeBlocks.of(weights, frame["kept_columns"], frame.table("kept_blocks"))
-        encoded = EncodedRows(self.arithmetic, frame.memory("encoded", U8), weights.padded_columns)
+            weights = SomeBlocks.of(
+                weights, frame.own.kept_columns, frame.table(frame.own.kept_blocks)
+            )
+        encoded = EncodedRows(
+            self.arithmetic, frame.memory(frame.own.encoded, U8), weights.padded_columns
+        )
         window, encode = self._encoder(frame, weights)
-        blank, rows = frame.memory("patch", window.type), encoded.from_row(1)
+        blank, rows = frame.memory(frame.own.patch, window.type), encoded.from_row(1)
         with v.loop(0, weights.padded_columns, BLOCK) as column:
             (blank + column).store(window.zeros(BLOCK))
-        if self._has_surplus:
+        if self._needs_compensation:
             encode(blank, encoded)
 
-        with frame.share(frame["groups"], frame["stripes"]) as piece:
-            pixels = window.pixels(piece, piece.group * frame["inputs"], frame["inputs"])
+        with frame.share(frame.common.groups, frame.own.stripes) as piece:
+            pixels = window.pixels(piece, piece.group * frame.common.inputs, frame.common.inputs)
             with v.when(piece.is_new), v.loop(piece.box.rows) as row:
-                patch = _patch(window, pixels + (frame.memory("origins") + row).load())
+                patch = _patch(window, pixels + (frame.origins + row).load())
                 encode(patch, rows.from_row(row))
             # Groups are not padded, so one may start or end inside a stripe of the matrix.
             number = piece.group * outputs // width + piece.stripe
@@ -81,20 +98,20 @@ class Patches:
             def matmul(rows: EncodedRows, count: Value, put: Put) -> Matmul:
                 own = _from_lane(v, first - number * width, put) if self.grouped else put
                 filters = PackedStripe(self.arithmetic, weights, number * width)
-                return Matmul(v, rows, count, filters, own, frame.memory("matmul", U8))
+                return Matmul(v, rows, count, filters, own, frame.memory(frame.own.matmul, U8))
 
             with v.when(first < stop):
                 stripe = Stripe(piece.box, self.images.types[1], first, stop - first, width)
-                if self._has_surplus:
+                if self._needs_compensation:
                     kept = v.stack(F32, width)
                     matmul(encoded, v.index(1), lambda _, x: kept.store(x)).stream()
-                    stripe = replace(stripe, surplus=kept.load(width))
+                    stripe = replace(stripe, compensation=kept.load(width))
                 with stripe.writing(self.epilogue) as put:
                     count, put = piece.box.rows, _fetching_next_box(piece, pixels, put)
                     matmul(rows, count, put).stage()
 
     @property
-    def _has_surplus(self) -> bool:
+    def _needs_compensation(self) -> bool:
         """Whether zero has another code than zero. That adds to every patch's totals those of a
         patch of zeros, which is kept as a row of its own."""
         return self.arithmetic.route.has_zero_point or self.arithmetic.product.activation == U8
@@ -114,19 +131,19 @@ class Patches:
             return Window(frame, source, I8, levels.codes, levels.zero_code), encode
         return Window(frame, source, F32), encode
 
-    def steps(self, target: Target, geometry: Geometry) -> list[Step]:
-        return [self._step(target, geometry, phase) for phase in phases(geometry)]
+    def launches(self, target: Target, geometry: Geometry) -> list[Launch]:
+        return [self._launch(target, geometry, phase) for phase in phases(geometry)]
 
-    def _step(self, target: Target, geometry: Geometry, phase: tuple[Sweep, ...]) -> Step:
+    def _launch(self, target: Target, geometry: Geometry, phase: tuple[Sweep, ...]) -> Launch:
         arithmetic, inputs, outputs = self.arithmetic, geometry.inputs, geometry.outputs
         width = arithmetic.tile(target).columns
         in_use = math.prod(len(sweep.taps) for sweep in phase) * inputs
         pixel_bytes = inputs * self.images.types[0].size * self._can_read_in_place(geometry)
         fitting = _BOX_BYTES // (row_stride(arithmetic, in_use) + 2 * pixel_bytes)
         pixels = min(max(fitting, _FEWEST_ROWS), BAND_ROWS)
-        plan = Plan(geometry, phase, self.images.blocks, pixels, spread(inputs))
+        tiling = Tiling(geometry, phase, self.images.blocks, pixels, spread(inputs))
 
-        taps = plan.taps()
+        taps = tiling.taps()
         kept = self._kept_blocks(geometry, list(taps))
         columns = len(kept) * BLOCK if self.skips_zeros else geometry.columns
         moved_to = {start: index * BLOCK for index, start in enumerate(kept)}
@@ -141,23 +158,18 @@ class Patches:
 
         is_one_run = copies == [[0, 0, len(kept) * BLOCK]]
         starts = range(0, geometry.groups * outputs, outputs)
-        values = {
-            "columns": geometry.columns,
-            "kept_columns": columns,
-            "stripes": max(ceil_div(start % width + outputs, width) for start in starts),
-            "copy_count": len(copies),
-            "is_one_run": is_one_run,
-        }
-        plan = replace(plan, in_place=is_one_run and self._can_read_in_place(geometry))
-        is_a_line = plan.in_place and plan.cuts[-1].boxes > 1 and geometry.groups == 1
-        values["fetched_lines"] = is_a_line * pixel_bytes // (CACHE_LINE * values["stripes"])
-        memory = {
-            "matmul": thread_scratch_bytes(target, arithmetic),
-            "encoded": (plan.rows + 1) * row_stride(arithmetic, len(kept) * BLOCK),
-            "patch": (len(kept) * BLOCK + CHUNK) * F32.size,
-        }
-        tables = {"copies": [n for copy in copies for n in copy], "kept_blocks": [*kept, 0]}
-        return Step(plan, width, values, memory, tables)
+        stripes = max(ceil_div(start % width + outputs, width) for start in starts)
+        tiling = replace(tiling, in_place=is_one_run and self._can_read_in_place(geometry))
+        is_a_line = tiling.in_place and tiling.cuts[-1].boxes > 1 and geometry.groups == 1
+        own = _Slots(
+            *(geometry.columns, columns, Table([*kept, 0]), stripes),
+            *(len(copies), Table([n for copy in copies for n in copy]), is_one_run),
+            fetched_lines=is_a_line * pixel_bytes // (CACHE_LINE * stripes),
+            matmul=Region(thread_scratch_bytes(target, arithmetic)),
+            encoded=Region((tiling.rows + 1) * row_stride(arithmetic, len(kept) * BLOCK)),
+            patch=Region((len(kept) * BLOCK + CHUNK) * F32.size),
+        )
+        return Launch(tiling, width, own)
 
     def _can_read_in_place(self, geometry: Geometry) -> bool:
         """Whether each patch is one pixel of `x`, just as a window would hold it."""
@@ -184,9 +196,9 @@ class Patches:
 def _patch(window: Window, origin: Pointer) -> Pointer:
     """A row's patch in whole blocks: where it lies if that is in one piece, or else gathered."""
     frame, v, lanes = window.frame, window.frame.v, CHUNK * F32.size // window.type.size
-    patch, scattered = frame.memory("patch", window.type), frame["is_one_run"].equals(0)
-    with v.when(scattered), v.loop(frame["copy_count"]) as index:
-        copy = frame.table("copies") + 3 * index
+    patch, scattered = frame.memory(frame.own.patch, window.type), frame.own.is_one_run.equals(0)
+    with v.when(scattered), v.loop(frame.own.copy_count) as index:
+        copy = frame.table(frame.own.copies) + 3 * index
         offset, column, length = ((copy + field).load() for field in range(3))
         with v.loop(0, length, lanes) as done:
             (patch + column + done).store((origin + offset + done).load(lanes))
@@ -213,7 +225,7 @@ def _encode_within(levels: CodeRange, patch: Pointer, row: EncodedRows) -> None:
 def _fetching_next_box(piece: Piece, pixels: Pointer, put: Put) -> Put:
     """`put`, which also asks for its share of the inputs that the next box will read in place."""
     frame, v, rows = piece.box.frame, piece.box.frame.v, piece.box.rows
-    following, lines = (pixels + rows * frame["pitch3"]).view(U8), frame["fetched_lines"]
+    following, lines = (pixels + rows * frame.pitches[3]).view(U8), frame.own.fetched_lines
     share = following + piece.stripe * rows * lines * CACHE_LINE
 
     def put_and_fetch(row: Value, totals: Value) -> None:

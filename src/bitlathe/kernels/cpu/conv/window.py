@@ -12,7 +12,7 @@ from bitlathe.jit.shuffles import transposed
 from bitlathe.jit.types import Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, dot, loops
-from bitlathe.kernels.cpu.conv.plan import AXES, CHUNK
+from bitlathe.kernels.cpu.conv.tiling import CHUNK
 from bitlathe.kernels.problems.geometry import PADDING_MODES
 
 _ZERO = -(1 << 60)  # in place of an offset; any sum of offsets that has it stays negative
@@ -29,7 +29,7 @@ class Window:
 
     @property
     def start(self) -> Pointer:
-        return self.frame.memory("window", self.type)
+        return self.frame.memory(self.frame.common.window, self.type)
 
     def zeros(self, lanes: int = CHUNK) -> Value:
         v = self.frame.v
@@ -48,17 +48,12 @@ class Window:
         """List the box's rows and, for each axis, the offsets of the window's pixels in `x`."""
         frame, v = self.frame, self.frame.v
         box.list_rows()
-        for axis, first in enumerate(box.firsts):
-            names = ("size", "start", "stride", "runs", "run", "jump", "step", "x_step")
-            size, start, stride, runs, run, jump, step, x_step = (
-                frame[f"{n}{axis}"] for n in names
-            )
-            offsets = frame.memory(f"coordinates{axis}")
-            with loops(v, [runs, run]) as (tap, index):
-                wanted = start + first * stride + tap * jump + index * step
-                found = _padded(v, wanted, size, frame["padding_mode"])
-                inside = (found >= 0) & (found < size)
-                (offsets + tap * run + index).store(v.select(inside, found * x_step, _ZERO))
+        for axis, first in zip(frame.axes, box.firsts, strict=True):
+            with loops(v, [axis.runs, axis.run]) as (tap, index):
+                wanted = axis.start + first * axis.stride + tap * axis.jump + index * axis.step
+                found = _padded(v, wanted, axis.size, frame.common.padding_mode)
+                offset = v.select((found >= 0) & (found < axis.size), found * axis.x_step, _ZERO)
+                (frame.memory(axis.coordinates) + tap * axis.run + index).store(offset)
         if frame.x_channels.block == 1:
             self._count_contiguous()
 
@@ -71,17 +66,24 @@ class Window:
 
     def pixels(self, piece: Piece, first: Value, channels: Value) -> Pointer:
         """What the rows' origins count from: the window, filled if need be, or else `x` itself."""
-        frame, v, is_needed = self.frame, self.frame.v, self.frame["in_place"].equals(0)
+        frame, v, is_needed = self.frame, self.frame.v, self.frame.common.in_place.equals(0)
         with self.follow(piece), v.when(is_needed):
             self.fill(first, channels)
-        corner = frame.pointer("x", self.type) + dot(piece.box.firsts, frame.axes("pitch")) + first
+        corner = (
+            frame.v.pointer(frame.addresses.x, self.type)
+            + dot(piece.box.firsts, frame.pitches)
+            + first
+        )
         return v.pointer(v.select(is_needed, self.start.address, corner.address), self.type)
 
     def _copy_pixels(self, first: Value, channels: Value) -> None:
         frame, v, layout = self.frame, self.frame.v, self.frame.x_channels
-        x, whole = frame.pointer("x", self.source), channels & -2 * CHUNK
+        x, whole = frame.v.pointer(frame.addresses.x, self.source), channels & -2 * CHUNK
         with self._lines() as (line, pixels), v.loop(self._extents[-1]) as index:
-            offset, pixel = line + (self._columns + index).load(), pixels + index * frame["pitch"]
+            offset, pixel = (
+                line + (self._columns + index).load(),
+                pixels + index * frame.common.pitch,
+            )
             with v.when(offset < 0), v.loop(0, channels, CHUNK) as channel:
                 (pixel + channel).store(self.zeros())
             with v.when(offset >= 0):
@@ -94,20 +96,20 @@ class Window:
 
     def _transpose_planes(self, first: Value, channels: Value) -> None:
         """The last channels go first, since they run over into the next pixel's first ones."""
-        frame, v, pitch = self.frame, self.frame.v, self.frame["pitch"]
-        x, top = frame.pointer("x", self.source), (channels - 1) & -CHUNK
+        frame, v, pitch = self.frame, self.frame.v, self.frame.common.pitch
+        x, top = frame.v.pointer(frame.addresses.x, self.source), (channels - 1) & -CHUNK
         with v.loop(0, channels, CHUNK) as done:
             channel, index = top - done, v.variable(v.index(0))
             planes = [
-                (first + v.minimum(channel + lane, channels - 1)) * frame["x_plane"]
+                (first + v.minimum(channel + lane, channels - 1)) * frame.common.x_plane
                 for lane in range(CHUNK)
             ]
-            last_safe = frame["elements"] - CHUNK - planes[-1]
+            last_safe = frame.common.elements - CHUNK - planes[-1]
             with self._lines() as (line, pixels):
                 index.value = v.index(0)
                 with v.repeat(lambda: index.value < self._extents[-1]):
                     offset = line + (self._columns + index.value).load()
-                    count = (frame.memory("contiguous") + index.value).load()
+                    count = (frame.memory(frame.common.contiguous) + index.value).load()
                     pixel, sources = pixels + channel + index.value * pitch, x + offset
                     many = (offset >= 0) & (offset <= last_safe) & (count >= _WORTH_TRANSPOSING)
                     index.value += v.select(many, count, 1)
@@ -134,7 +136,7 @@ class Window:
             joined = following.value.equals(offset + 1)
             count.value = v.select(joined, v.minimum(count.value + 1, CHUNK), 1)
             following.value = offset
-            (self.frame.memory("contiguous") + index).store(count.value)
+            (self.frame.memory(self.frame.common.contiguous) + index).store(count.value)
 
     @contextmanager
     def _lines(self) -> Iterator[tuple[Value, Pointer]]:
@@ -143,17 +145,17 @@ class Window:
         with loops(frame.v, outer) as indices:
             offset, number = frame.v.index(0), frame.v.index(0)
             for axis, index in enumerate(indices):
-                offset += (frame.memory(f"coordinates{axis}") + index).load()
+                offset += (frame.memory(frame.axes[axis].coordinates) + index).load()
                 number = number * outer[axis] + index
-            yield offset, self.start + number * width * frame["pitch"]
+            yield offset, self.start + number * width * frame.common.pitch
 
     @property
     def _extents(self) -> list[Value]:
-        return [a * b for a, b in zip(self.frame.axes("runs"), self.frame.axes("run"), strict=True)]
+        return [axis.runs * axis.run for axis in self.frame.axes]
 
     @property
     def _columns(self) -> Pointer:
-        return self.frame.memory(f"coordinates{AXES - 1}")
+        return self.frame.memory(self.frame.axes[-1].coordinates)
 
 
 def _padded(v: Builder, wanted: Value, size: Value, mode: Value) -> Value:

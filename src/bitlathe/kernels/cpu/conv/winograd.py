@@ -9,29 +9,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
-from typing import ClassVar
+from typing import NamedTuple
 
 from bitlathe.formats.panels import BLOCK, LINE, PANEL
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
-from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I16, U8, U32
 from bitlathe.jit.values import Index, Pointer, Value, Variable
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, row_stride
+from bitlathe.kernels.cpu.conv.binding import Launch
 from bitlathe.kernels.cpu.conv.frame import Box, Frame, dot, loops
 from bitlathe.kernels.cpu.conv.images import Images
-from bitlathe.kernels.cpu.conv.output import Epilogue, Put, Stripe, add_bias
-from bitlathe.kernels.cpu.conv.plan import COMMON, Plan, Step, spread
+from bitlathe.kernels.cpu.conv.output import UNCHANGED, ConvEpilogue, Stripe
+from bitlathe.kernels.cpu.conv.slots import Region
+from bitlathe.kernels.cpu.conv.tiling import Tiling, spread
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
-from bitlathe.kernels.cpu.matmul import row_tiles
+from bitlathe.kernels.cpu.matmul import Put, row_tiles
 from bitlathe.kernels.cpu.operands import Decoded
 from bitlathe.kernels.cpu.products import WORDS, Arithmetic
 from bitlathe.kernels.cpu.sums import Sums
 from bitlathe.kernels.problems.geometry import Geometry, phases
+from bitlathe.kernels.steps import Slot
 
 POINTS = 16
 _DEPTH = 128  # input channels that are staged, and summed in 32 bits, at once
@@ -66,13 +68,20 @@ def _transformed(
     return [value for row in zip(*columns, strict=True) for value in row]
 
 
+class _Slots(NamedTuple):
+    point_pitch: Slot  # floats from one point's totals to the next
+    # Regions:
+    tile: Slot  # one transformed tile in float
+    encoded: Slot
+    stage: Slot
+    totals: Slot
+
+
 @dataclass(frozen=True)
 class Winograd:
     weights: WeightFormat  # signed codes of up to 8 bits, with a scale for each row
     images: Images
-    epilogue: Epilogue = add_bias
-
-    arguments: ClassVar = Arguments(*COMMON, "point_pitch", "tile", "encoded", "stage", "totals")
+    epilogue: ConvEpilogue = UNCHANGED
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -80,10 +89,13 @@ class Winograd:
         return Arithmetic(unfixed, _ROUNDING, WORDS)
 
     def generate(self, v: Builder) -> None:
-        frame = Frame(v, self.arguments, self.images.blocks)
-        images, inputs, outputs = self.images, frame["inputs"], frame["outputs"]
+        frame = Frame(v, _Slots, self.images.blocks)
+        images, inputs, outputs = self.images, frame.common.inputs, frame.common.outputs
         weights = PackedMatrix(
-            self.weights, frame.pointer("weight", U8), frame["groups"] * outputs, 9 * inputs
+            self.weights,
+            frame.v.pointer(frame.addresses.weight, U8),
+            frame.common.groups * outputs,
+            9 * inputs,
         )
         window, scale = images.float_window(frame, weights), None
         if images.in_codes:
@@ -91,7 +103,7 @@ class Winograd:
             window = Window(frame, images.types[0], I16, levels.steps)
             scale = levels.scale
         width = self.arithmetic.tile(v.target).columns
-        with frame.share(frame["groups"], (outputs + (width - 1)) // width) as piece:
+        with frame.share(frame.common.groups, (outputs + (width - 1)) // width) as piece:
             first = piece.group * outputs + piece.stripe * width
             work = _Piece(piece.box, self.arithmetic, weights, first, width)
             with window.follow(piece):
@@ -107,20 +119,21 @@ class Winograd:
             with stripe.writing(self.epilogue) as put:
                 work.finish(put)
 
-    def steps(self, target: Target, geometry: Geometry) -> list[Step]:
+    def launches(self, target: Target, geometry: Geometry) -> list[Launch]:
         inputs, width = geometry.inputs, self.arithmetic.tile(target).columns
         tile_bytes = row_stride(self.arithmetic, POINTS * inputs)
         tiles = min(max(_BOX_BYTES // tile_bytes, _FEWEST_TILES), _MOST_TILES)
         (phase,), blocks = phases(geometry), self.images.blocks
-        plan = Plan(geometry, phase, blocks, 4 * tiles, spread(inputs), unit=2)
-        point_pitch = spread(ceil_div(plan.rows, 4) * width)
-        memory = {
-            "tile": POINTS * inputs * F32.size,
-            "encoded": plan.rows // 4 * tile_bytes,
-            "stage": POINTS * _point_words(width) * I16.size,
-            "totals": POINTS * point_pitch * F32.size,
-        }
-        return [Step(plan, width, {"point_pitch": point_pitch}, memory)]
+        tiling = Tiling(geometry, phase, blocks, 4 * tiles, spread(inputs), unit=2)
+        point_pitch = spread(ceil_div(tiling.rows, 4) * width)
+        own = _Slots(
+            point_pitch,
+            tile=Region(POINTS * inputs * F32.size),
+            encoded=Region(tiling.rows // 4 * tile_bytes),
+            stage=Region(POINTS * _point_words(width) * I16.size),
+            totals=Region(POINTS * point_pitch * F32.size),
+        )
+        return [Launch(tiling, width, own)]
 
 
 def _point_words(width: int) -> int:
@@ -141,12 +154,12 @@ class _Piece:
     def encode(self, window: Window, scale: Value | None) -> None:
         """Each tile becomes one row: `[point][channel]`. A window of words comes with a scale."""
         frame, v = self.box.frame, self.box.frame.v
-        pitches, inputs, lanes = frame.axes("pitch"), frame["inputs"], v.lanes(window.type)
+        pitches, inputs, lanes = frame.pitches, frame.common.inputs, v.lanes(window.type)
         offsets = [y * pitches[2] + x * pitches[3] for y, x in product(range(4), repeat=2)]
         tile = v.variable(v.index(0))
         with loops(v, self.box.lengths, (1, 1, 2, 2)) as indices:
             row = self._tile(tile.value)
-            points = frame.memory("tile", F32) if scale is None else row.codes(0)
+            points = frame.memory(frame.own.tile, F32) if scale is None else row.codes(0)
             with v.loop(0, inputs, lanes) as channel:
                 corner = window.start + dot(indices, pitches) + channel
                 values = _transformed(_of_inputs, 4, lambda i: (corner + offsets[i]).load(lanes))
@@ -164,7 +177,7 @@ class _Piece:
         with v.loop(0, depth, BLOCK) as done, v.loop(0, self.width, lanes) as output:
             panel = v.minimum((self.first + output) // PANEL, weights.panels - 1)
             decoded = Decoded(self.arithmetic, [weights.strip(panel, output % PANEL, lanes)])
-            taps = [decoded.block(tap * frame["inputs"] + channel + done) for tap in range(9)]
+            taps = [decoded.block(tap * frame.common.inputs + channel + done) for tap in range(9)]
             for within in range(0, BLOCK, WORDS.depth):
                 codes = [tap(within, 0) for tap in taps]
                 for point, words in enumerate(_transformed(_of_weights, 3, codes.__getitem__)):
@@ -183,7 +196,7 @@ class _Piece:
             return (staged + (within // 2 * self.width + vector * lanes)).load(lanes).view(I16)
 
         with v.loop(POINTS) as point:
-            column = point * frame["inputs"] + channel
+            column = point * frame.common.inputs + channel
             for tile, count in row_tiles(v, tiles, tallest):
                 rows = [self._tile(tile).from_row(row).codes(column) for row in range(count)]
                 sums = Sums(v, WORDS, count, vectors, lanes)
@@ -224,17 +237,23 @@ class _Piece:
 
     def _tile(self, tile: Value) -> EncodedRows:
         frame = self.box.frame
-        rows = EncodedRows(self.arithmetic, frame.memory("encoded", U8), POINTS * frame["inputs"])
+        rows = EncodedRows(
+            self.arithmetic, frame.memory(frame.own.encoded, U8), POINTS * frame.common.inputs
+        )
         return rows.from_row(tile)
 
     def _staged(self, point: Index, channel: Value) -> Pointer:
         """U32: this channel's weight and the next one's, for each output."""
-        start = self.box.frame.memory("stage", I16) + point * _point_words(self.width)
+        start = self.box.frame.memory(self.box.frame.own.stage, I16) + point * _point_words(
+            self.width
+        )
         return (start + channel * self.width).view(U32)
 
     def _totals(self, point: Index, tile: Value) -> Pointer:
         frame = self.box.frame
-        return frame.memory("totals", F32) + point * frame["point_pitch"] + tile * self.width
+        return (
+            frame.memory(frame.own.totals, F32) + point * frame.own.point_pitch + tile * self.width
+        )
 
     def _total(self, tile: Value, lane: int, lanes: int, point: int) -> Value:
         return (self._totals(point, tile) + lane).load(lanes)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
+from bitlathe.formats.qtypes import QINT8
 from bitlathe.jit import math
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.types import BOOL, F32, I32, I64, TYPE_OF, U8, Type
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.code_range import CodeRange
+from bitlathe.kernels.cpu.elementwise.codes import round_to_codes
 from bitlathe.kernels.cpu.elementwise.functions import evaluate as evaluate_formula
 from bitlathe.kernels.expressions import REDUCTIONS, Expression, Operand
 from bitlathe.kernels.formulas import FORMULAS
@@ -43,6 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "sqrt": math.sqrt,
     "where": lambda condition, *branches: condition.builder.select(condition, *branches),
     "to_code": lambda x, *ends: CodeRange.of(*ends).codes(x),
+    "to_qint8": lambda steps: round_to_codes(steps, QINT8),
     "from_code": lambda code, *ends: CodeRange.of(*ends).values(code),
 }
 

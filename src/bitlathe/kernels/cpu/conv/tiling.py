@@ -1,40 +1,23 @@
 """Cutting a convolution into boxes, and telling a kernel about them."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any
 
-from bitlathe.jit.arguments import Arguments
-from bitlathe.jit.scratch import ALIGNMENT, aligned
+from bitlathe.jit.scratch import ALIGNMENT
 from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import F32, I64
+from bitlathe.kernels.cpu.conv.slots import AXES, Axis, Common, Region
 from bitlathe.kernels.problems.geometry import PADDING_MODES, Geometry, Sweep
 
-AXES = 4  # the batch, then three of space
 CHUNK = 8  # channels, and pixels, that are moved or transposed at once
 _WIDEST_BOX = 64  # pixels, where neighbouring lines share inputs
 
-# What changes from call to call. `bias` may be null, `operand` is for the epilogue, and `x_range`
-# for an input of codes.
-ADDRESSES = Arguments("x", "weight", "bias", "out", "scratch", "operand", "x_range")
-_OF_AN_AXIS = (
-    *("size", "count", "boxes", "unit", "start", "stride", "x_step", "out_step"),
-    *("runs", "run", "jump", "step", "pitch", "coordinates"),
-)
-COMMON = (
-    *ADDRESSES.names,
-    *("groups", "inputs", "outputs", "padding_mode", "elements", "x_plane", "out_plane"),
-    *("out_first", "pitch", "in_place", "thread_bytes"),
-    *("contiguous", "origins", "places", "spill", "window"),
-    *(f"{name}{axis}" for axis in range(AXES) for name in _OF_AN_AXIS),
-)
-
 # How an image's channels lie: in blocks of this many, `[N, C / block, *space, block]`, so that 1
 # is torch's usual order. None is channels-last.
-Block = int | None
+ChannelBlock = int | None
 
 
 @dataclass(frozen=True)
@@ -89,12 +72,12 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Tiling:
     """One phase of a convolution in boxes of at most `pixels` outputs."""
 
     geometry: Geometry
     phase: tuple[Sweep, ...]
-    blocks: tuple[Block, Block]  # of the input and the output
+    blocks: tuple[ChannelBlock, ChannelBlock]  # of the input and the output
     pixels: int
     pitch: int  # elements from one pixel of the window to the next
     unit: int = 1  # the last two axes are cut at multiples of this
@@ -142,58 +125,41 @@ class Plan:
         )
         return dict(sorted(zip(numbers, map(sum, product(*offsets)), strict=True)))
 
-    def values(self) -> dict[str, int]:
-        geometry, (x_block, out_block) = self.geometry, self.blocks
-        x_plane, x_steps = self._strides(geometry.input_shape, x_block)
-        out_plane, out_steps = self._strides(geometry.output_shape, out_block)
-        values = {
-            "groups": geometry.groups,
-            "inputs": geometry.inputs,
-            "outputs": geometry.outputs,
-            "padding_mode": PADDING_MODES.index(geometry.padding_mode),
-            "elements": math.prod(geometry.input_shape),
-            "x_plane": x_plane,
-            "out_plane": out_plane,
-            "out_first": sum(s.first * n for s, n in zip(self._sweeps, out_steps, strict=True)),
-            "pitch": self.pitch,
-            "in_place": self.in_place,
-        }
-        for axis, cut in enumerate(self.cuts):
-            sweep = cut.sweep
-            own = {
-                "size": sweep.size,
-                "count": sweep.count,
-                "boxes": cut.boxes,
-                "unit": cut.unit,
-                "start": sweep.start,
-                "stride": sweep.stride,
-                "x_step": x_steps[axis],
-                "out_step": out_steps[axis] * sweep.spacing,
-                "runs": cut.runs,
-                "run": cut.run,
-                "jump": sweep.dilation,
-                "step": cut.input_step,
-                "pitch": (
-                    sweep.stride * x_steps[axis]
-                    if self.in_place
-                    else cut.output_pitch * self.pitches[axis]
-                ),
-            }
-            values |= {f"{name}{axis}": value for name, value in own.items()}
-        return values
-
-    def memory(self, width: int) -> dict[str, int]:
-        """The bytes of a thread's scratch regions, for stripes of `width` outputs."""
+    def common(self, width: int) -> Common:
+        """For stripes of `width` outputs."""
+        geometry = self.geometry
+        out_plane, out_steps = self._strides(geometry.output_shape, self.blocks[1])
         rows = self.rows + 2 * CHUNK  # loops and transpositions run over their ends
-        window = self.window_size + CHUNK * (self.pitch + 2)
-        return {
-            **{f"coordinates{axis}": cut.extent * I64.size for axis, cut in enumerate(self.cuts)},
-            "contiguous": self.cuts[-1].extent * I64.size,
-            "origins": rows * I64.size,
-            "places": rows * I64.size,
-            "spill": rows * width * F32.size,
-            "window": window * F32.size,
-        }
+        return Common(
+            geometry.groups,
+            geometry.inputs,
+            geometry.outputs,
+            PADDING_MODES.index(geometry.padding_mode),
+            elements=math.prod(geometry.input_shape),
+            x_plane=self._strides(geometry.input_shape, self.blocks[0])[0],
+            out_plane=out_plane,
+            out_first=sum(s.first * n for s, n in zip(self._sweeps, out_steps, strict=True)),
+            pitch=self.pitch,
+            in_place=self.in_place,
+            window=Region((self.window_size + CHUNK * (self.pitch + 2)) * F32.size),
+            origins=Region(rows * I64.size),
+            places=Region(rows * I64.size),
+            contiguous=Region(self.cuts[-1].extent * I64.size),
+            spill=Region(rows * width * F32.size),
+        )
+
+    def axes(self) -> Iterator[Axis]:
+        out_steps = self._strides(self.geometry.output_shape, self.blocks[1])[1]
+        each = zip(self.cuts, self.pitches, self._x_steps, out_steps, strict=True)
+        for cut, pitch, x_step, out_step in each:
+            sweep = cut.sweep
+            yield Axis(
+                *(sweep.size, sweep.count, cut.boxes, cut.unit, sweep.start, sweep.stride),
+                *(x_step, out_step * sweep.spacing),
+                *(cut.runs, cut.run, sweep.dilation, cut.input_step),
+                pitch=sweep.stride * x_step if self.in_place else cut.output_pitch * pitch,
+                coordinates=Region(cut.extent * I64.size),
+            )
 
     @cached_property
     def _sweeps(self) -> list[Sweep]:
@@ -211,7 +177,7 @@ class Plan:
     def _is_pointwise(self) -> bool:
         return all(sweep.is_pointwise for sweep in self.phase)
 
-    def _strides(self, shape: tuple[int, ...], block: Block) -> tuple[int, list[int]]:
+    def _strides(self, shape: tuple[int, ...], block: ChannelBlock) -> tuple[int, list[int]]:
         """From one block of channels to the next, and along each axis."""
         _, channels, *space = shape
         sizes = [*[1] * (AXES - 1 - len(space)), *space]
@@ -223,36 +189,3 @@ def spread(elements: int) -> int:
     """A pitch for that many F32 which keeps neighbouring pixels in different cache sets."""
     line = ALIGNMENT // F32.size
     return elements + line if elements % (4 * line) == 0 else elements
-
-
-@dataclass(frozen=True)
-class Step:
-    """A plan with what one kernel adds to it: numbers, scratch regions, and tables of integers."""
-
-    plan: Plan
-    width: int
-    values: Mapping[str, int] = field(default_factory=dict)
-    memory: Mapping[str, int] = field(default_factory=dict)
-    tables: Mapping[str, Sequence[int]] = field(default_factory=dict)
-
-    def for_samples(self, batch: Any) -> "Step":
-        """From a step for one sample to the same boxes for each of any number, even a symbol."""
-        sizes = dict.fromkeys(("size0", "count0", "boxes0"), batch)
-        elements = batch * math.prod(self.plan.geometry.input_shape)
-        return replace(self, values={**self.values, **sizes, "elements": elements})
-
-    def slots(self, arguments: Arguments) -> tuple[list[int], int]:
-        """The argument block after its `ADDRESSES`, and a thread's bytes of scratch memory.
-
-        Tables follow the named slots, so that the block is whole wherever it is copied to.
-        """
-        slots, used = {**self.plan.values(), **self.values}, 0
-        for name, size in {**self.plan.memory(self.width), **self.memory}.items():
-            slots[name], used = used, used + aligned(size)
-        slots["thread_bytes"] = used
-        entries: list[int] = []
-        for name, table in self.tables.items():
-            slots[name] = len(arguments.names) + len(entries)
-            entries += table
-        named = [slots[name] for name in arguments.names[len(ADDRESSES.names) :]]
-        return named + entries, used
