@@ -50,7 +50,7 @@ def target_objection(target: Target) -> str | None:
         return (
             f"{target.name} has never run on real hardware; BITLATHE_MAX_ISA={target.name} opts in"
         )
-    return self_check.objection(target)
+    return host.memory_objection() or self_check.objection(target)
 
 
 def best_target() -> Target | None:

@@ -70,6 +70,8 @@ class Module:
         key = disk.key_for(repr(settings), self.ir)
         with _lock:
             if key not in _loaded:
+                if reason := host.memory_objection():
+                    raise RuntimeError(f"cannot load {self.target.name} code: {reason}")
                 library = llvm.JITLibraryBuilder().add_object_img(self._cached_code(key))
                 for name in self.functions:
                     library.export_symbol(name)
