@@ -1,22 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWEST := $(VENV)-newest
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Two workers share the cores, so idle threads must sleep rather than spin.
+run_tests = OMP_WAIT_POLICY=passive $(1)/bin/pytest -q -n 2 --dist worksteal
 
 # Installing skips bytecode, most of which nothing imports. So the first import must write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all pytest lint demo
+.PHONY: test test-all test-newest pytest lint demo
 
 test: $(VENV)/.dev
 	$(MAKE) --no-print-directory --jobs=2 lint pytest
 
 test-all:
 	BITLATHE_THOROUGH=1 $(MAKE) --no-print-directory test
+	$(MAKE) --no-print-directory test-newest
 
-# Two workers share the cores, so idle threads must sleep rather than spin.
+# What a new user gets: today's torch, beside the libraries that need its torchvision.
+test-newest:
+	test -x $(NEWEST)/bin/python || $(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade --editable ".[dev]" \
+		torch torchvision timm sentence-transformers
+	$(call run_tests,$(NEWEST))
+
 pytest: $(VENV)/.dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+	$(call run_tests,$(VENV))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
