@@ -10,8 +10,14 @@ from support import card
 
 
 @pytest.fixture
-def device(monkeypatch):
-    """Where to put tensors for the Triton kernels to take them."""
+def device(checked_device, monkeypatch):
+    """Where to put tensors for the Triton kernels to take them, with no self-check between."""
+    card.unchecked(monkeypatch)
+    return checked_device
+
+
+@pytest.fixture
+def checked_device(monkeypatch):
     triton = pytest.importorskip("triton")
     if not triton.knobs.runtime.interpret:
         if (cuda.capability() or (0, 0)) < cuda.AMPERE:
@@ -39,6 +45,6 @@ def older_card(device, monkeypatch):
             pytest.skip("this card is older still")
         monkeypatch.setattr(cuda, "capability", lambda: capability)
         monkeypatch.setattr(LINEAR, "_chosen", {})
-        monkeypatch.setattr(tiling, "is_hopper", lambda: capability == cuda.HOPPER)
+        monkeypatch.setattr(tiling, "is_hopper", lambda _: capability == cuda.HOPPER)
 
     return become

@@ -25,7 +25,8 @@ EXPECTED = {
         ],
         ("many int8", "_encode"): ["ld.global.v4"],
         ("many int8", "_decode_rows"): ["ld.global.v4", "st.global.v4"],
-        ("many fp8", "staged"): ["wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3"],
+        ("many fp8", "staged"): ["wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3"],
+        ("one output", "fused"): ["wgmma.mma_async"],
         ("few int8", "fused"): ["wgmma.mma_async.sync.aligned.m64n16k32.s32.s8", "cp.async"],
         ("few int4", "fused"): ["wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16", "cp.async"],
         ("one int8", "one_row"): ["cp.async.cg"],
@@ -56,5 +57,6 @@ def test_tensor_cores_wide_loads_and_no_spills(architecture):
         for name, kernel in kernels.items():
             assert kernel["stack"] == 0, (work, name)
             assert kernel["shared"] <= SHARED_BYTES[architecture], (work, name)
+    assert architecture < 90 or report["many fp8"]["staged"]["promotes"]
     conversions = [i for i in report["one int4"]["one_row"]["instructions"] if "cvt.rn.f32" in i]
     assert not conversions

@@ -3,8 +3,14 @@
 from dataclasses import replace
 
 from bitlathe.dispatch import ISA_LIMIT, Table, cuda
+from bitlathe.dispatch.probation import Probation
 from bitlathe.kernels.tables import conv, linear
 from bitlathe.ops import _arrays, _linear, _registry
+
+
+def unchecked(monkeypatch):
+    """Kernels run without their self-check, so that a test sees any failure of theirs."""
+    monkeypatch.setattr(Probation, "run", lambda self, _, apply, check: apply(self.kernel))
 
 
 def pretend(monkeypatch, capability, processors):
@@ -28,7 +34,8 @@ def pretend(monkeypatch, capability, processors):
     for module in (_linear, conv):
         monkeypatch.setattr(module, "settle_route", settle_route)
     monkeypatch.setattr(cuda, "capability", lambda: capability)
-    monkeypatch.setattr(tiling, "is_hopper", lambda: capability == cuda.HOPPER)
+    monkeypatch.setattr(cuda, "capability_of", lambda _: cuda.capability())
+    monkeypatch.setattr(tiling, "is_hopper", lambda _: cuda.capability() == cuda.HOPPER)
     monkeypatch.setattr(tiling, "processors", lambda _: processors)
     forget()
     return forget

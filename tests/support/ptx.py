@@ -54,6 +54,7 @@ def _elementwise():
 WORK = {
     "many int8": partial(_linear, 4096, 4096, 12288, "int8", matmul="int8"),
     "many fp8": partial(_linear, 4096, 4096, 12288, "fp8", torch.float16, matmul="fp8"),
+    "one output": partial(_linear, 300, 768, 1, "int8", torch.float32, matmul="int8"),
     "one int8": partial(_linear, 1, 8192, 28672, "int8"),
     "one int4": partial(_linear, 1, 8192, 28672, "int4"),
     "few int8": partial(_linear, 8, 4096, 4096, "int8", matmul="int8"),
@@ -80,6 +81,7 @@ def compiled(architecture, works):
     triton.runtime.driver.set_active(_Driver(architecture))
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(triton.JITFunction, "run", compile_only)
+        card.unchecked(patch)
         card.pretend(patch, divmod(architecture, 10), 132)
         for name, work in works.items():
             work()
@@ -99,6 +101,7 @@ def describe(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
+        "promotes": "maxNumImpreciseAcc = 128 " in kernel.asm["ttgir"],
         "instructions": sorted(set(instructions)),
     }
 

@@ -19,9 +19,18 @@ class Placed(Protocol):
 
 
 def capability() -> Capability | None:
-    """The lowest among the visible NVIDIA cards, so that one choice holds for all of them."""
+    """The highest among the visible NVIDIA cards. An older one declines when it is called."""
     cards = range(0 if torch.version.hip else torch.cuda.device_count())
-    return min(map(torch.cuda.get_device_capability, cards), default=None)
+    return max(map(torch.cuda.get_device_capability, cards), default=None)
+
+
+def capability_of(device: torch.device) -> Capability:
+    return torch.cuda.get_device_capability(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on this device is being recorded into a CUDA graph."""
+    return device.type == CUDA and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass(frozen=True)
@@ -39,8 +48,12 @@ class OnCuda:
         if find_spec("triton") is None:
             return "Triton is not installed; the 'gpu' extra adds it"
         found = capability()
-        if found is None:
-            return "needs an NVIDIA card"
+        return "needs an NVIDIA card" if found is None else self._too_old(found)
+
+    def card_objection(self, device: torch.device) -> str | None:
+        return self._too_old(capability_of(device))
+
+    def _too_old(self, found: Capability) -> str | None:
         if found < self.least:
             return f"compute capability is {_dotted(found)}; needs {_dotted(self.least)} or more"
         return None

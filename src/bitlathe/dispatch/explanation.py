@@ -66,6 +66,13 @@ def record(choice: Choice) -> None:
         choices.append(choice)
 
 
+def amend(recorded: Choice, actual: Choice) -> None:
+    """The call that was just recorded runs another kernel after all."""
+    choices = RECORDING.get()
+    if choices and choices[-1] is recorded:
+        choices[-1] = actual
+
+
 def announce(choice: Choice) -> None:
     print(f"bitlathe: {choice}", file=sys.stderr)
 

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from bitlathe.dispatch.explanation import Choice, announce
 from bitlathe.dispatch.isa import REFERENCE, limits, target_objection
+from bitlathe.dispatch.probation import Probation
 from bitlathe.formats.names import dtype_name
 from bitlathe.jit.settings import verbose
 from bitlathe.jit.targets import Target
@@ -49,6 +51,8 @@ class Candidate(Generic[Problem, Kernel]):
     build: Callable[[Problem], Kernel]
     requires: Sequence[Requirement[Problem]] = ()
     target: Target | str = REFERENCE  # a string for code that is not generated for a CPU
+    # For a kernel that only a call can test: makes one that checks itself, and can step aside.
+    checked: Callable[[Probation[Kernel]], Kernel] | None = None
 
     @property
     def target_name(self) -> str:
@@ -89,11 +93,15 @@ class Table(Generic[Problem, Kernel]):
             chosen = self._chosen[key] = self._build_best(problem)
         return chosen
 
-    def _build_best(self, problem: Problem) -> tuple[Choice, Kernel]:
+    def _build_best(
+        self, problem: Problem, failed: Mapping[str, str] | None = None
+    ) -> tuple[Choice, Kernel]:
+        """`failed` says why each of some candidates did not pass its probation."""
+        failed = failed or {}
         rejected, unusable = {}, {}
         for candidate in self.candidates:
             name, target = candidate.name, candidate.target_name
-            if reason := candidate.objection(problem):
+            if reason := failed.get(name) or candidate.objection(problem):
                 rejected[name] = reason
                 if candidate.target_objection():
                     unusable[target] = reason
@@ -101,11 +109,27 @@ class Table(Generic[Problem, Kernel]):
             choice = Choice(self.op, name, target, str(problem), rejected, unusable)
             if verbose():
                 announce(choice)
-            return choice, candidate.build(problem)
+            if candidate.checked is None:
+                return choice, candidate.build(problem)
+            return choice, candidate.checked(self._probation(candidate, choice, problem, failed))
         nearest = "; ".join(self._nearest(problem))
         raise UnsupportedError(
             f"{self.op} has no kernel for {problem}: {rejected[self.candidates[-1].name]}"
             + (f". The nearest that work: {nearest}" if nearest else "")
+        )
+
+    def _probation(
+        self,
+        candidate: Candidate[Problem, Kernel],
+        choice: Choice,
+        problem: Problem,
+        failed: Mapping[str, str],
+    ) -> Probation[Kernel]:
+        return Probation(
+            choice,
+            build=partial(candidate.build, problem),
+            build_reference=partial(self.candidates[-1].build, problem),
+            choose_next=lambda reason: self._build_best(problem, {**failed, choice.kernel: reason}),
         )
 
     def _nearest(self, problem: Any) -> list[str]:

@@ -14,6 +14,7 @@ from bitlathe.bench.suites import Options
 from bitlathe.bench.timing import Work, median_seconds
 from bitlathe.dispatch.cuda import CUDA
 from bitlathe.dispatch.isa import REFERENCE
+from bitlathe.dispatch.probation import FAILED
 from bitlathe.integrations.extras import require
 
 
@@ -79,7 +80,7 @@ def _checks() -> Iterator[tuple[str, list[Callable[[], Tensor]]]]:
 def _error(work: Callable[[], Tensor]) -> float:
     results: list[Tensor] = []
     for choice in bl.explain(lambda: results.append(work())):
-        if choice.target != CUDA:
+        if choice.target != CUDA or any(FAILED in why for why in choice.rejected.values()):
             raise ValueError(f"a GPU kernel was passed over:\n{choice}")
     with bl.limit_isa(REFERENCE):
         expected = work().float()

@@ -68,10 +68,10 @@ class Linear:
         work = Work(*encoded, matrix_of(layout, buffer), self.fused_coding, first, bias, out)
         if rows == 1 and not self.product and outputs == layout.rows:
             self._one_row(work)
-        elif rows <= tiling.MOST_FUSED_ROWS or layout.blocks > tiling.EXACT_BLOCKS:
-            self._fused(work)
-        else:
+        elif tiling.is_staged(rows, outputs, layout.blocks):
             self._staged(work._replace(coding=self.slab_coding))
+        else:
+            self._fused(work)
         if format.rank:  # this term takes the activations unrounded
             extras = layout.extras_in(buffer)
             projection = x @ extras["down"].to(x.dtype).T

@@ -73,9 +73,14 @@ def _tile(
 
 @triton.jit
 def _accumulate(weights: tl.tensor, x: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Float32 operands take three TF32 products, which keep nearly all their bits."""
+    """Float32 operands take three TF32 products, which keep nearly all their bits.
+
+    Hopper sums fp8 products in about 14 bits, so each step's sum is promoted: added in float32.
+    """
     if weights.dtype == tl.float32:
         sums = tl.dot(weights, x, sums, input_precision="tf32x3")
+    elif weights.dtype == tl.float8e4nv:
+        sums = tl.dot(weights, x, sums, max_num_imprecise_acc=weights.shape[1])
     else:
         sums = tl.dot(weights, x, sums, out_dtype=sums.dtype)
     return sums

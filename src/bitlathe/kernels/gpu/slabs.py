@@ -50,9 +50,9 @@ Multiply = Callable[[Work, Tensor], None]
 
 
 def in_triton(work: Work, slab: Tensor) -> None:
-    tile, (rows, outputs) = tiling.staged_tile(slab.dtype), work.out.shape
+    tile, (rows, outputs) = tiling.staged_tile(slab.dtype, slab.device), work.out.shape
     programs = cdiv(outputs, tile.outputs) * cdiv(rows, tile.rows)
-    x, weights, described = work.x, slab, tiling.is_hopper()
+    x, weights, described = work.x, slab, tiling.is_hopper(slab.device)
     if described:  # a processor has room for one program, which therefore stays
         programs = min(programs, tiling.processors(slab.device))
         x = TensorDescriptor.from_tensor(x, [tile.rows, tile.blocks * BLOCK])
@@ -84,7 +84,7 @@ def row_wise(work: Work, slab: Tensor) -> None:
         return in_triton(work, slab)
     scales = buffer[scaling:].view(torch.float32)[work.first : work.first + len(slab)]
     factors = work.notes[0].view(-1, 1), scales.view(1, -1)
-    options = {"out_dtype": work.out.dtype, "use_fast_accum": True, "out": work.out}
+    options = {"out_dtype": work.out.dtype, "out": work.out}
     scaled_mm(work.x, slab.T, *factors, work.bias, **options)
     return None
 

@@ -33,8 +33,18 @@ def processors(device: torch.device) -> int:
 
 
 @cache
-def is_hopper() -> bool:
-    return cuda.capability() == cuda.HOPPER
+def is_hopper(device: torch.device) -> bool:
+    """Later cards are not: some have less than half its shared memory."""
+    return cuda.capability_of(device) == cuda.HOPPER
+
+
+def is_staged(rows: int, outputs: int, blocks: int) -> bool:
+    """Whether to decode the weights to memory first.
+
+    A few outputs are no work to decode. And with one, Triton turns the whole tile of sums round in
+    shared memory to store it, for which the staged kernel leaves no room.
+    """
+    return rows > MOST_FUSED_ROWS and outputs >= PANEL and blocks <= EXACT_BLOCKS
 
 
 def _steps_that_fit(coding: Coding, outputs: int, rows: int, blocks: int) -> int:
@@ -67,9 +77,10 @@ def one_row_tile(coding: Coding, panels: int, processors: int) -> Tile:
     return Tile(*shape, warps, min(1 + _steps_that_fit(coding, *shape), 3))  # one is in registers
 
 
-def staged_tile(operand: torch.dtype) -> Tile:
-    if is_hopper():
-        return Tile(128, 256, 4 // operand.itemsize, 8, 4)
+def staged_tile(operand: torch.dtype, device: torch.device) -> Tile:
+    if is_hopper(device):
+        rows = 128 if operand == torch.float8_e4m3fn else 256  # promotion doubles fp8's sums
+        return Tile(128, rows, 4 // operand.itemsize, 8, 4)
     return Tile(128, 128, 2 // operand.itemsize, 8, 4)
 
 
