@@ -7,15 +7,11 @@ import torch
 from torch.nn import functional as F
 
 from support.guard import guarded
-from support.plans import check, planned
+from support.plans import check, is_native, planned
 
 
 def kernels(choices):
     return [choice.op for choice in choices if choice.op != "plan"]
-
-
-def is_native(choices):
-    return all(choice.kernel != "pytorch" for choice in choices)
 
 
 def test_float_formulas():
@@ -131,15 +127,15 @@ def test_pooling():
 
 def test_operators_without_a_kernel_run_between_native_stretches():
     def mixed(x):
-        values, places = (x * 2).cumsum(1).sort(1)
+        values, places = (x * 2).cumprod(1).cummax(1)
         return values + places, x.double().exp(), F.max_pool1d(x, 2, return_indices=True)
 
     choices = check(mixed, torch.randn(4, 9), dynamic=True)
     assert [c.op for c in choices[:4]] == [
         "plan",
         "loop",
-        "aten.cumsum.default",
-        "aten.sort.default",
+        "aten.cumprod.default",
+        "aten.cummax.default",
     ]
     assert "float64" in str(choices)
 

@@ -14,6 +14,10 @@ def left_to_pytorch(function, *args, **kwargs):
     return [c.op for c in bl.explain(function, *args, **kwargs) if c.kernel == "pytorch"]
 
 
+def is_native(choices):
+    return all(choice.kernel != "pytorch" for choice in choices)
+
+
 def planned(function, *args, **kwargs):
     """The result of a call that must run as native plans, with no whole graph left to PyTorch."""
     results = []

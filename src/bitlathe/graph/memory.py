@@ -15,8 +15,7 @@ from torch import Tensor
 from bitlathe.compat.torch import alias
 from bitlathe.graph.arena import Arena, place
 from bitlathe.graph.sizes import Size, size_of
-from bitlathe.graph.steps import FAULT
-from bitlathe.graph.views import COUNTER, Buffer, View
+from bitlathe.graph.views import COUNTER, FAULT, Buffer, View
 from bitlathe.kernels.steps import Slot
 
 ZERO, ARENA, FIRST_BUFFER = 0, 1, 2  # entries of the table; its sizes count back from its end

@@ -18,6 +18,7 @@ from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.expressions import Expression, load
 from bitlathe.kernels.problems.attention import Scoring
 from bitlathe.kernels.problems.conv import ConvProblem
+from bitlathe.kernels.steps import Kernel, Slot
 
 
 class Record:
@@ -152,7 +153,7 @@ class Finishing(Node):
 
     def can_finish(self, out: View, operands: list[View]) -> bool:
         in_memory = all(x.strides[1] in (0, 1) and x.buffer is not COUNTER for x in operands)
-        return in_memory and out.strides[1] == 1
+        return in_memory and not any(x.is_base for x in operands) and out.strides[1] == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +187,7 @@ class Convolve(Finishing):
 @dataclass(frozen=True, eq=False)
 class Lookup(Node):
     out: View
-    numbers: View  # dense int64, and this node's own
+    numbers: View  # dense int64, and checked
     weight: Weight
 
 
@@ -226,6 +227,16 @@ class Pool(Node):
     padding: tuple[int, ...]
     averages: bool
     counts_padding: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Invoke(Node):
+    """A kernel that no pass looks into, with its argument block."""
+
+    out: tuple[View, ...]
+    kernel: Kernel
+    slots: tuple[Slot, ...]
+    is_small: bool
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from bitlathe.compat.dynamo import (
 )
 from bitlathe.compat.torch import TorchDispatchMode, tree_leaves
 from bitlathe.graph import interrupts
-from bitlathe.graph.layouts import preferred_layout
+from bitlathe.graph.layouts import is_kept_whole, preferred_layout
 from bitlathe.graph.nodes import Call, Graph, Node, views_in
 from bitlathe.graph.sizes import SYMBOLIC, size_of
 from bitlathe.graph.views import Buffer, View
@@ -161,10 +161,9 @@ class Recorder(TorchDispatchMode):
         if func is aten.dropout.default and not (args[1] and args[2]):
             self.passed_through = args[0]
             return args[0]  # as eagerly, where a later write reaches it; torch's tracers copy it
-        with self:
-            decomposed = func.decompose(*args, **kwargs) if _is_composite(func) else NotImplemented
-        if decomposed is not NotImplemented:
-            return decomposed
+        if _is_composite(func) and not is_kept_whole(func, args):
+            with self:
+                return func.decompose(*args, **kwargs)
         if func is aten.lift_fresh.default:
             func = aten.lift_fresh_copy.default
         if func.overloadpacket in _MOVES_STORAGE:

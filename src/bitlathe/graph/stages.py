@@ -13,7 +13,7 @@ from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.names import dtype_name
 from bitlathe.graph.memory import Frame, Memory
 from bitlathe.graph.nodes import Call, views_in
-from bitlathe.graph.steps import FAULT
+from bitlathe.graph.views import FAULT
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.fused.control import Series
 from bitlathe.kernels.steps import Code, Slot, Step, link, named
@@ -21,12 +21,16 @@ from bitlathe.kernels.steps import Code, Slot, Step, link, named
 _FETCHED_AHEAD = 32 << 10  # bytes of weights; about what arrives while a series runs
 
 
+class OutOfRangeError(IndexError, RuntimeError):
+    """torch's operators raise one or the other."""
+
+
 class Stretch:
     """Steps that run as one native call, in one parallel region."""
 
     def __init__(self, steps: Sequence[Step], memory: Memory, target: Target) -> None:
         self.is_small = all(step.is_small for step in steps)
-        self.may_fault = any(slot is FAULT for step in steps for slot in step.slots)
+        self.may_fault = any(x.buffer is FAULT.buffer for x in views_in([s.slots for s in steps]))
         summary = f"{len(steps)} steps in one native call"
         self.choices = [Choice("plan", "plan.native", target.name, summary)]
         self.choices += [choice for step in steps for choice in step.choices]
@@ -44,7 +48,7 @@ class Stretch:
         self.program(block.tobytes(), 1 if self.is_small else frame.threads)
         if self.may_fault and frame.arena.fault[0]:
             _, number, rows, *_ = frame.arena.fault
-            raise IndexError(f"index {number} is out of range for a table of {rows} rows")
+            raise OutOfRangeError(f"index {number} is out of range for a table of {rows} rows")
 
 
 def _with_series(steps: Sequence[Step], target: Target) -> list[Step]:

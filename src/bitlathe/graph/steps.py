@@ -10,7 +10,7 @@ import torch
 from bitlathe.dispatch import Choice
 from bitlathe.formats.pages import PAGE, HeadLayout
 from bitlathe.formats.panels import BLOCK, Panels
-from bitlathe.graph.nodes import Attend, Convolve, Linear, Lookup, Loop, Node, Pool
+from bitlathe.graph.nodes import Attend, Convolve, Invoke, Linear, Lookup, Loop, Node, Pool
 from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up, size_of
 from bitlathe.graph.views import COUNTER, View
 from bitlathe.jit.targets import TARGETS
@@ -20,7 +20,6 @@ from bitlathe.kernels.cpu.conv.binding import conv_steps
 from bitlathe.kernels.cpu.conv.output import ConvEpilogue
 from bitlathe.kernels.cpu.conv.slots import Addresses, Table
 from bitlathe.kernels.cpu.fused import loop, pooling
-from bitlathe.kernels.cpu.fused.control import Bounds
 from bitlathe.kernels.cpu.linear import MatrixSlots
 from bitlathe.kernels.cpu.matmul import FEW_ROWS
 from bitlathe.kernels.expressions import Expression, Operand, load
@@ -31,7 +30,6 @@ from bitlathe.kernels.tables import fused
 from bitlathe.kernels.tables.attention import ATTENTION
 from bitlathe.kernels.tables.lookup import EMBEDDING
 
-FAULT = View.new(torch.int64, (3,))  # where `Bounds` notes a bad index
 _SHORT_ROW = 4
 
 
@@ -70,6 +68,8 @@ def steps_for(node: Node) -> list[Step]:
 @steps_for.register
 def _loop(node: Loop) -> list[Step]:
     node = _along_long_rows(node.coalesced())
+    if len(node.out.shape) == 1:
+        node = node.reframed(lambda view: view.inserted(0, 1))
     (*outer, length), encoding = node.out.shape, node.encoding
     value, sources = with_operands(node.value)
     views, out = [node.out, *sources], _operand(0, node.out)
@@ -90,7 +90,7 @@ def _loop(node: Loop) -> list[Step]:
     )
     axes = [(size, *(view.strides[n] for view in views)) for n, size in enumerate(outer)]
     slots = head + _flat((view, view.strides[-1]) for view in views) + _flat(axes[::-1])
-    is_small = at_most(node.out.elements, loop.WORTH_SHARING) or (node.needs_rows and not outer)
+    is_small = at_most(node.out.elements, loop.WORTH_SHARING) or (node.needs_rows and outer == [1])
     return [Step(code, slots, [choice], bool(is_small))]
 
 
@@ -161,9 +161,6 @@ def _lookup(node: Lookup) -> list[Step]:
     )
     choice, _ = EMBEDDING.choose(problem)
     target = TARGETS[choice.target]
-    bounds = named(
-        Bounds.arguments, numbers=node.numbers, count=count, rows=layout.rows, fault=FAULT
-    )
     slots = named(
         lookup.ARGUMENTS,
         weight=node.weight.packed,
@@ -175,10 +172,7 @@ def _lookup(node: Lookup) -> list[Step]:
         matrix_bytes=layout.matrix_bytes,
     )
     is_small = bool(at_most(node.out.elements, loop.WORTH_SHARING))
-    return [
-        Step(Code(target.name, Bounds()), bounds, is_small=True),
-        Step(Code(target.name, _Decoding(problem)), slots, [choice], is_small),
-    ]
+    return [Step(Code(target.name, _Decoding(problem)), slots, [choice], is_small)]
 
 
 @steps_for.register
@@ -220,3 +214,9 @@ def _pool(node: Pool) -> list[Step]:
     )
     slots = [x, out, *x.shape[:2], x.strides[0], int(node.counts_padding), *_flat(axes)]
     return [Step(code, slots, [choice], bool(at_most(x.elements, loop.WORTH_SHARING)))]
+
+
+@steps_for.register
+def _invoke(node: Invoke) -> list[Step]:
+    choice, code = fused.REDUCTION.choose(node.kernel)
+    return [Step(code, node.slots, [choice], node.is_small)]

@@ -38,6 +38,7 @@ class View:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size = 0
+    is_base: bool = False  # a gather adds its offsets to these places, so it may read any element
 
     @classmethod
     def new(cls, dtype: torch.dtype, shape: Sequence[Size]) -> View:
@@ -47,6 +48,9 @@ class View:
     @classmethod
     def counting(cls, start: Size, shape: Sequence[Size], strides: Sequence[Size]) -> View:
         return cls(COUNTER, torch.int64, tuple(shape), tuple(strides), start)
+
+    def base(self, shape: Sequence[Size], strides: Sequence[Size]) -> View:
+        return replace(self, shape=tuple(shape), strides=tuple(strides), is_base=True)
 
     @cached_property
     def elements(self) -> Size:
@@ -100,7 +104,7 @@ class View:
             order.append(axis)
             covered = product((covered, self.shape[axis]))
         whole = covered == self.buffer.elements and self.dtype == self.buffer.dtype
-        return order if whole and self.offset == 0 else None
+        return order if whole and self.offset == 0 and not self.is_base else None
 
     @property
     def repeated_axes(self) -> list[int]:
@@ -109,6 +113,9 @@ class View:
     @property
     def is_whole(self) -> bool:
         return self.order is not None and not self.repeated_axes
+
+
+FAULT = View.new(torch.int64, (3,))  # where a loop notes an index that is out of range
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,18 @@ def where(condition: Expression, if_true: Expression, if_false: Expression) -> E
     return _make("where", if_true.dtype, (condition, if_true, if_false))
 
 
+def gather(base: Expression, offset: Expression) -> Expression:
+    """What lies `offset` elements past the one that the load `base` would read."""
+    return _make("gather", base.dtype, (base, offset))
+
+
+def checked(
+    fault: Expression, index: Expression, lowest: Expression, size: Expression
+) -> Expression:
+    """`index`, counted from the end if negative. One out of range is noted where `fault` loads."""
+    return _make("checked", torch.int64, (fault, index, lowest, size))
+
+
 def to_code(x: Expression, low: Expression, high: Expression) -> Expression:
     """The int8 code of the nearest level in that range."""
     return _make("to_code", torch.int8, (x, low, high))

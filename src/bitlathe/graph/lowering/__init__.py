@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
-from bitlathe.graph.lowering import images, layers, pointwise, reductions
+from bitlathe.graph.lowering import images, indexing, layers, norms, pointwise, reductions, scans
 from bitlathe.graph.lowering.rule import DeclinedError, Rule, name_of, require_served
 from bitlathe.graph.nodes import Call, Graph, Node
 
-RULES: dict[str, Rule] = pointwise.RULES | reductions.RULES | layers.RULES | images.RULES
+RULES: dict[str, Rule] = {
+    name: rule
+    for module in (pointwise, reductions, indexing, scans, norms, layers, images)
+    for name, rule in module.RULES.items()
+}
 
 
 def lower(graph: Graph) -> Graph:

@@ -8,10 +8,12 @@ from bitlathe.compat.torch import tree_leaves
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.panels import Panels, extra_offset
 from bitlathe.graph.lowering import reductions
-from bitlathe.graph.lowering.layers import copied, dense_bias, weight_of
+from bitlathe.graph.lowering.layers import dense_bias, weight_of
 from bitlathe.graph.lowering.pointwise import F32
 from bitlathe.graph.lowering.rule import (
     Rule,
+    copied,
+    lie_alike,
     operand,
     other_results,
     pointwise_loop,
@@ -28,34 +30,28 @@ from bitlathe.kernels.tables.conv import settle_conv_route
 from bitlathe.ops._conv_settings import Settings
 from bitlathe.ops._convolution import _settings
 
-_CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
-
 
 def channels_last(x: View, nodes: list[Node]) -> View:
     """`x` itself if it lies that way, or else a copy."""
     dense = _new_image(x)
-    return x if _lie_alike(x, dense) else copied(x, dense, nodes)
+    return x if lie_alike(x, dense) else copied(x, dense, nodes)
 
 
 def _new_image(like: View) -> View:
-    return View.new(like.dtype, like.arranged(_CHANNELS_LAST).shape).arranged(_CHANNELS_FIRST)
-
-
-def _lie_alike(a: View, b: View) -> bool:
-    return all(
-        size == 1 or p == q for size, p, q in zip(a.shape, a.strides, b.strides, strict=True)
-    )
+    batch, channels, *space = like.shape
+    last = len(like.shape) - 1
+    return View.new(like.dtype, (batch, *space, channels)).arranged([0, last, *range(1, last)])
 
 
 def _convolution(
     call: Call, x: View, packed: View, bias: View | None, description: str, *settings: Any
 ) -> list[Node]:
     weight, out, nodes = weight_of(packed, description), result_of(call), list[Node]()
-    require(len(x.shape) == 4 and _lie_alike(out, _new_image(out)), "it is not channels-last")
+    require(lie_alike(out, _new_image(out)), "it is not channels-last")
     require(x.dtype.is_floating_point, "its kernel is for floats")
     sizes = (*x.shape[1:], *tree_leaves(settings))
     require(all(isinstance(size, int) for size in sizes), "its sizes vary from call to call")
-    is_planar = not _lie_alike(x, _new_image(x)) and _lie_alike(x, View.new(x.dtype, x.shape))
+    is_planar = not lie_alike(x, _new_image(x)) and lie_alike(x, View.new(x.dtype, x.shape))
     problem = _problem(x, weight.header, _settings(*settings), is_planar)
     is_decoded = is_narrow(problem.geometry) and problem.weights.is_refined
     require(not is_decoded, "its filter is decoded for each call")
@@ -88,7 +84,7 @@ def _pool(call: Call, x: View, sizes: Sequence[Sequence[int]], *kind: bool) -> l
     taps, stride, padding = ((*pair, *pair)[:2] for pair in sizes)
     out, nodes = result_of(call), list[Node]()
     x, image = channels_last(x, nodes), _new_image(out)
-    if _lie_alike(out, image):
+    if lie_alike(out, image):
         return [*nodes, Pool(out, x, taps, stride or taps, padding, *kind)]
     nodes.append(Pool(image, x, taps, stride or taps, padding, *kind))
     return [*nodes, pointwise_loop(out, load(image))]
@@ -109,8 +105,8 @@ def _average_pool(call: Call, x: View, *settings: Any) -> list[Node]:
 def _mean(call: Call, x: View, *settings: Any) -> list[Node]:
     """Over a channels-last image it is a pooling, whose lanes are channels."""
     out, axes = result_of(call), call.arguments().get("dim") or ()
-    is_image = len(x.shape) == 4 and x.strides[1] == 1 and _lie_alike(x, _new_image(x))
-    is_dense = out.dtype == x.dtype and _lie_alike(out, View.new(out.dtype, out.shape))
+    is_image = len(x.shape) == 4 and x.strides[1] == 1 and lie_alike(x, _new_image(x))
+    is_dense = out.dtype == x.dtype and lie_alike(out, View.new(out.dtype, out.shape))
     if not (is_image and is_dense and x.elements != 0 and {n % 4 for n in axes} == {2, 3}):
         return reductions.RULES["mean"](call, x, *settings)
     pixel = out if len(out.shape) == 4 else out.inserted(2, 1).inserted(3, 1)

@@ -7,7 +7,15 @@ import torch
 
 from bitlathe.formats.pages import CACHE_FORMATS
 from bitlathe.formats.panels import BLOCK
-from bitlathe.graph.lowering.rule import Rule, other_results, pointwise_loop, require, result_of
+from bitlathe.graph.lowering.indexing import index_of
+from bitlathe.graph.lowering.rule import (
+    Rule,
+    copied,
+    other_results,
+    pointwise_loop,
+    require,
+    result_of,
+)
 from bitlathe.graph.nodes import (
     Attend,
     Cached,
@@ -43,11 +51,6 @@ def dense_bias(bias: View | None, dtype: torch.dtype, nodes: list[Node]) -> View
     return copied(bias, View.new(dtype, bias.shape), nodes)
 
 
-def copied(x: View, copy: View, nodes: list[Node]) -> View:
-    nodes.append(pointwise_loop(copy, load(x)))
-    return copy
-
-
 def _linear(call: Call, x: View, packed: View, bias: View | None, description: str) -> list[Node]:
     weight, out = weight_of(packed, description), result_of(call)
     format, (outputs, columns) = weight.header.format, weight.header.shape
@@ -72,9 +75,9 @@ def _linear(call: Call, x: View, packed: View, bias: View | None, description: s
 
 
 def _embedding(call: Call, indices: View, packed: View, description: str) -> list[Node]:
-    nodes: list[Node] = []
-    numbers = copied(indices, View.new(torch.int64, indices.shape), nodes)
-    return [*nodes, Lookup(result_of(call), numbers, weight_of(packed, description))]
+    weight, numbers = weight_of(packed, description), View.new(torch.int64, indices.shape)
+    check = pointwise_loop(numbers, index_of(indices, indices.shape, weight.header.shape[0]))
+    return [check, Lookup(result_of(call), numbers, weight)]
 
 
 def _attention(call: Call, query: View, key: View, value: View, *options: Any) -> list[Node]:

@@ -12,16 +12,15 @@ from bitlathe.graph.lowering.rule import (
     Rule,
     computed,
     operand,
-    other_results,
     pointwise_loop,
+    positions,
     require,
-    require_usual_types,
     result_of,
 )
 from bitlathe.graph.nodes import Call, Node
 from bitlathe.graph.sizes import Size, size_of
 from bitlathe.graph.views import View
-from bitlathe.kernels.expressions import COMPARISONS, Expression, apply, constant, load, where
+from bitlathe.kernels.expressions import COMPARISONS, Expression, apply, load, where
 
 Formula = Callable[..., Expression]
 F32 = torch.float32
@@ -60,9 +59,9 @@ def _power(x: Expression, exponent: Expression) -> Expression:
     return apply("pow", x, exponent)
 
 
-def _divide(x: Expression, y: Expression, rounding: str | None = None) -> Expression:
-    require(rounding is None, "no kernel rounds a quotient")
-    return x / y
+def floor_quotient(x: Expression, y: Expression) -> Expression:
+    quotient = apply("quotient", x, y)
+    return quotient - (quotient * y > x).to(x.dtype)
 
 
 def _softplus(x: Expression, beta: Expression, threshold: Expression) -> Expression:
@@ -76,7 +75,6 @@ def _elu(x: Expression, alpha: Expression, scale: Expression, inner: Expression)
 _NAMED_ALIKE = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "erfc")
 _OF_FLOATS: dict[str, Formula] = {
     **{name: partial(apply, name) for name in (*_NAMED_ALIKE, "sqrt", "silu", "floor", "ceil")},
-    "div": _divide,
     "pow": _power,
     "rsqrt": rsqrt,
     "reciprocal": _POWERS[-1],
@@ -86,6 +84,11 @@ _OF_FLOATS: dict[str, Formula] = {
     "leaky_relu": lambda x, slope: where(x > 0.0, x, x * slope),
     "softplus": _softplus,
     "elu": _elu,
+    "mish": lambda x: x * apply("tanh", apply("log1p", apply("exp", x))),
+    "log2": lambda x: apply("log", x) / math.log(2),
+    "log10": lambda x: apply("log", x) / math.log(10),
+    "_prelu_kernel": lambda x, slope: where(x > 0.0, x, x * slope),
+    "addcmul": lambda x, a, b, factor: x + _times(a, factor) * b,
 }
 _OF_NUMBERS: dict[str, Formula] = {
     **{name: partial(apply, name) for name in ("mul", "neg", "maximum", "minimum")},
@@ -98,6 +101,12 @@ _OF_NUMBERS: dict[str, Formula] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "hardtanh": _clamp,
+    "threshold": lambda x, least, value: where(apply("le", x, least), value, x),
+    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+}
+_TESTS: dict[str, Formula] = {
+    "isnan": lambda x: apply("ne", x, x),
+    "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
 }
 _OF_BITS = ("and", "or", "xor", "not")
 
@@ -108,6 +117,26 @@ def _arithmetic(formula: Formula, floats_only: bool, call: Call, *arguments: Any
     require(out.dtype != torch.bool, "no kernel does arithmetic on booleans")
     operands = (operand(value, out.shape, computed(out.dtype)) for value in arguments)
     return [pointwise_loop(out, formula(*operands))]
+
+
+def _divide(call: Call, x: Any, y: Any, rounding: str | None = None) -> list[Node]:
+    if rounding is None:
+        return _arithmetic(lambda a, b: a / b, True, call, x, y)
+    return _by_constant(
+        floor_quotient if rounding == "floor" else partial(apply, "quotient"), call, x, y
+    )
+
+
+def _by_constant(formula: Formula, call: Call, x: Any, y: Any) -> list[Node]:
+    """Any other divisor might be zero, which torch refuses and a processor may trap on."""
+    dtype = result_of(call).dtype
+    is_safe = dtype in (torch.int64, torch.int32) and type(y) is int and 0 < y < 1 << 31
+    require(is_safe, "only integers are divided with rounding, by a positive constant")
+    return _arithmetic(formula, False, call, x, y)
+
+
+def _test(formula: Formula, call: Call, x: View) -> list[Node]:
+    return [pointwise_loop(result_of(call), formula(load(x).to(F32)))]
 
 
 def _bits(op: str, logical: bool, call: Call, *arguments: Any) -> list[Node]:
@@ -156,8 +185,16 @@ def _copy_argument(index: int, call: Call, *arguments: Any) -> list[Node]:
 def _arange(call: Call, *_: Any) -> list[Node]:
     out, bounds = result_of(call), call.args
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    require(not isinstance(start, float) and not isinstance(step, float), "it counts in floats")
+    if isinstance(start, float) or isinstance(step, float):
+        require(out.dtype.is_floating_point, "it counts in floats")
+        first, spacing = (operand(number, out.shape, F32) for number in (start, step))
+        return [pointwise_loop(out, first + positions(out.shape, 0).to(F32) * spacing)]
     return _copy(call, View.counting(start, out.shape, [step]))
+
+
+def _stack(call: Call, pieces: tuple[View, ...], axis: int) -> list[Node]:
+    axis %= len(result_of(call).shape)
+    return _cat(call, tuple(piece.inserted(axis, 1) for piece in pieces), axis)
 
 
 def _cat(call: Call, pieces: tuple[View, ...], axis: int) -> list[Node]:
@@ -178,32 +215,6 @@ def _cat(call: Call, pieces: tuple[View, ...], axis: int) -> list[Node]:
     return loops
 
 
-def _batch_norm(call: Call, x: View, *parameters: Any) -> list[Node]:
-    """Folded into a scale and a shift for each channel. That is redone on every call, which costs
-    microseconds and leaves nothing to go stale."""
-    *vectors, _, epsilon = parameters
-    if len(vectors) == 5:
-        require(not vectors.pop(), "it normalizes by the batch's own statistics")
-    require(x.dtype.is_floating_point, "its kernel is for floats")
-    require_usual_types(x, *vectors)
-    out, channels = result_of(call), x.shape[1:2]
-    weight, bias, mean, variance = (operand(vector, channels, F32) for vector in vectors)
-    scale, shift = View.new(F32, channels), View.new(F32, channels)
-    offset = constant(0.0, F32) if bias is None else bias
-
-    def per_channel(vector: View) -> Any:
-        for _ in x.shape[2:]:
-            vector = vector.inserted(1, 1)
-        return operand(vector, out.shape, F32)
-
-    return [
-        pointwise_loop(scale, _times(rsqrt(variance + epsilon), weight)),
-        pointwise_loop(shift, offset - mean * load(scale)),
-        pointwise_loop(out, load(x).to(F32) * per_channel(scale) + per_channel(shift)),
-        other_results(call),
-    ]
-
-
 _ZEROS = ("zero", "zeros", "zeros_like", "new_zeros")
 _SOURCES = {  # which argument is copied
     **dict.fromkeys(("_to_copy", "clone", "scalar_tensor", "prims::convert_element_type"), 0),
@@ -220,7 +231,11 @@ RULES: dict[str, Rule] = {
     **{name: partial(_copy_argument, index) for name, index in _SOURCES.items()},
     **dict.fromkeys((*_ZEROS, "empty", "empty_like", "new_empty"), lambda call, *_: _copy(call, 0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda call, *_: _copy(call, 1)),
-    **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit_no_training"), _batch_norm),
+    **{name: partial(_test, formula) for name, formula in _TESTS.items()},
+    "div": _divide,
+    "floor_divide": lambda call, x, y: _divide(call, x, y, "floor"),
+    "remainder": partial(_by_constant, lambda x, y: x - floor_quotient(x, y) * y),
+    "stack": _stack,
     "where": _where,
     "masked_fill": lambda call, x, mask, value: _where(call, mask, value, x),
     "arange": _arange,

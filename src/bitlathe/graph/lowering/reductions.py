@@ -21,15 +21,15 @@ from bitlathe.graph.views import View
 from bitlathe.kernels.expressions import Expression, apply, constant, load, where
 
 
-class _Rows:
-    """A float tensor whose `axes` make up a row."""
+class Rows:
+    """A tensor whose `axes` make up a row, read as `dtype`."""
 
-    def __init__(self, x: View, axes: Sequence[int] | int | None) -> None:
-        require(x.dtype.is_floating_point, "its kernel is for floats")
+    def __init__(self, x: View, axes: Sequence[int] | int | None, dtype: torch.dtype = F32) -> None:
+        require(x.dtype.is_floating_point or dtype != F32, "its kernel is for floats")
         require(x.shape and x.elements != 0, "there are no rows")
         listed = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
         self.shape, self.axes = x.shape, sorted(axis % len(x.shape) for axis in listed)
-        self.x = load(x).to(F32)
+        self.x = load(x).to(dtype)
         self.length = product(x.shape[axis] for axis in self.axes)
 
     def operand(self, value: Any) -> Any:
@@ -45,7 +45,6 @@ class _Rows:
 
     def loop(self, out: View, value: Expression) -> Loop:
         """`out` has the tensor's shape, or one element for each row."""
-        require(out.dtype.is_floating_point, "its kernel is for floats")
         if len(out.shape) < len(self.shape):
             for axis in self.axes:
                 out = out.inserted(axis, 1)
@@ -60,23 +59,40 @@ class _Rows:
         return loop.squeezed()
 
 
-def _reduce(formula: Callable[[_Rows], Expression], call: Call, x: View, *_: Any) -> list[Node]:
+def _reduce(formula: Callable[[Rows], Expression], call: Call, x: View, *_: Any) -> list[Node]:
     out, axes = result_of(call), call.args[1] if len(call.args) > 1 else call.kwargs.get("dim")
     require(out.dtype.itemsize >= x.dtype.itemsize, "it rounds its input first")
-    rows = _Rows(x, axes)
+    rows = Rows(x, axes)
     return [rows.loop(out, formula(rows))]
+
+
+def _sum(call: Call, x: View, *arguments: Any) -> list[Node]:
+    out = result_of(call)
+    if out.dtype.is_floating_point:
+        return _reduce(lambda rows: apply("sum", rows.x), call, x)
+    require(not x.dtype.is_floating_point and out.dtype != torch.bool, "it rounds its input first")
+    rows = Rows(x, call.arguments().get("dim"), torch.int64)
+    return [rows.loop(out, apply("sum", rows.x))]
+
+
+def _quantifier(wants_all: bool, call: Call, x: View, *_: Any) -> list[Node]:
+    axes = call.arguments().get("dim")
+    require(axes != (), "it reduces nothing")
+    rows, truth = Rows(x, axes, torch.bool), load(x).to(torch.bool)
+    count = apply("sum", (apply("not", truth) if wants_all else truth).to(torch.int64))
+    return [rows.loop(result_of(call), apply("eq" if wants_all else "ne", count, 0))]
 
 
 def _variance(call: Call, x: View, *arguments: Any) -> list[Node]:
     require(call.op is torch.ops.aten.var.correction, "no kernel is generated for this form")
     axes, correction, _ = arguments
-    rows = _Rows(x, axes)
+    rows = Rows(x, axes)
     return [rows.loop(result_of(call), rows.variance(1 if correction is None else correction))]
 
 
 def _vector_norm(call: Call, x: View, order: float, axes: Any, *_: Any) -> list[Node]:
     require(order == 2, "only the Euclidean norm has a kernel")
-    rows = _Rows(x, axes)
+    rows = Rows(x, axes)
     return [rows.loop(result_of(call), apply("sqrt", apply("sum", rows.x * rows.x)))]
 
 
@@ -99,15 +115,14 @@ def _layer_norm(
     call: Call, x: View, row: Sequence[int], weight: Any, bias: Any, epsilon: float
 ) -> list[Node]:
     require_usual_types(x, weight, bias)
-    rows = _Rows(x, range(-len(row), 0))
+    rows = Rows(x, range(-len(row), 0))
     value = (rows.x - rows.mean(rows.x)) * rsqrt(rows.variance() + epsilon)
     value = value if weight is None else value * rows.operand(weight)
     value = value if bias is None else value + rows.operand(bias)
     return [rows.loop(result_of(call), value), other_results(call)]
 
 
-_FORMULAS: dict[str, Callable[[_Rows], Expression]] = {
-    "sum": lambda rows: apply("sum", rows.x),
+_FORMULAS: dict[str, Callable[[Rows], Expression]] = {
     "mean": lambda rows: rows.mean(rows.x),
     "amax": lambda rows: apply("peak", rows.x),
     "amin": lambda rows: -apply("peak", -rows.x),
@@ -117,6 +132,9 @@ _FORMULAS: dict[str, Callable[[_Rows], Expression]] = {
 }
 RULES: dict[str, Rule] = {
     **{name: partial(_reduce, formula) for name, formula in _FORMULAS.items()},
+    "sum": _sum,
+    "any": partial(_quantifier, False),
+    "all": partial(_quantifier, True),
     "var": _variance,
     "linalg_vector_norm": _vector_norm,
     "native_layer_norm": _layer_norm,

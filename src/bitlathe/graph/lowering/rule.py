@@ -9,10 +9,12 @@ import sympy
 import torch
 
 from bitlathe.formats.names import dtype_name
-from bitlathe.graph.nodes import Call, Loop, Node, views_in
-from bitlathe.graph.sizes import Size
+from bitlathe.graph.nodes import Call, Invoke, Loop, Node, views_in
+from bitlathe.graph.sizes import Size, at_most
 from bitlathe.graph.views import View
+from bitlathe.kernels.cpu.fused.loop import WORTH_SHARING
 from bitlathe.kernels.expressions import HALVES, Expression, constant, load
+from bitlathe.kernels.steps import Slot, named
 
 Rule = Callable[..., list[Node]]
 
@@ -67,8 +69,8 @@ def operand(value: Any, shape: Sequence[Size], dtype: torch.dtype) -> Any:
     if isinstance(value, sympy.Expr):
         value = View.counting(value, (), ())
     if isinstance(value, View):
-        lossy = value.dtype.is_floating_point and dtype in _INTEGERS
-        require(not lossy, "floats out of an integer's range would convert differently")
+        lossy = value.dtype.is_floating_point and dtype in _INTEGERS[2:]
+        require(not lossy, "floats out of a short integer's range would convert differently")
         return load(value.expanded(shape)).to(dtype)
     return constant(value, dtype) if isinstance(value, int | float) else value
 
@@ -82,3 +84,24 @@ def pointwise_loop(out: View, value: Expression) -> Loop:
     if moving is not None and not out.repeated_axes:
         loop = loop.reframed(lambda view: view.arranged(moving[::-1]))
     return loop.squeezed()
+
+
+def positions(shape: Sequence[Size], axis: int, start: Size = 0) -> Expression:
+    """Each element's place along that axis, counted from `start`."""
+    return load(View.counting(start, shape, [int(n == axis) for n in range(len(shape))]))
+
+
+def copied(x: View, copy: View, nodes: list[Node]) -> View:
+    nodes.append(pointwise_loop(copy, load(x)))
+    return copy
+
+
+def lie_alike(a: View, b: View) -> bool:
+    pairs = zip(a.shape, a.strides, b.strides, strict=True)
+    return all(size == 1 or ours == theirs for size, ours, theirs in pairs)
+
+
+def invoke(kernel: Any, writes: tuple[View, ...], work: Size, /, **slots: Slot) -> Node:
+    """`work` is about as many elements as a loop would get through in the time."""
+    block = tuple(named(kernel.arguments, **slots))
+    return Invoke(writes, kernel, block, bool(at_most(work, WORTH_SHARING)))

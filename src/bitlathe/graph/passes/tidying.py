@@ -3,15 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 
-from bitlathe.graph.nodes import Call, Graph, Lookup, Loop
-from bitlathe.graph.views import Buffer, View
+from bitlathe.graph.nodes import Call, Graph, Loop
+from bitlathe.graph.views import FAULT, Buffer, View
 
 
 def prune(graph: Graph) -> Graph:
     """Drop what nothing needs."""
     needed, kept = set(graph.returned), []
     for node in reversed(graph.nodes):
-        may_refuse = isinstance(node, Lookup)  # an index that is out of range
+        may_refuse = FAULT.buffer in node.reads
         if (
             may_refuse
             or (isinstance(node, Call) and node.has_effects)

@@ -20,6 +20,6 @@ def _on_every_target(op: str) -> Table[Kernel, Code]:
     )
 
 
-LOOP, POOLING = map(_on_every_target, ("loop", "pooling"))
+LOOP, POOLING, REDUCTION = map(_on_every_target, ("loop", "pooling", "reduction"))
 
 CONV: Table[ConvProblem, Generator] = Table("conv", list(conv.generators()))

@@ -1,11 +1,11 @@
-"""Steps that run or guard other steps."""
+"""Steps that run other steps."""
 
 from dataclasses import dataclass
 
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import CACHE_LINE
-from bitlathe.jit.types import I64, U8
+from bitlathe.jit.types import U8
 
 
 @dataclass(frozen=True)
@@ -26,21 +26,3 @@ class Series:
         size = self.arguments.integer(v, "upcoming_bytes")
         with v.when(v.thread.equals(1)), v.loop(0, size, CACHE_LINE) as offset:
             (upcoming + offset).prefetch(level=2)
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """Replaces row numbers that a table lacks with 0, and notes one of them for Python to raise."""
-
-    # `fault` is a flag, then the number and the table's rows.
-    arguments = Arguments("numbers", "count", "rows", "fault")
-
-    def generate(self, v: Builder) -> None:
-        numbers, fault = (self.arguments.pointer(v, name, I64) for name in ("numbers", "fault"))
-        rows = self.arguments.integer(v, "rows")
-        with v.when(v.thread.equals(0)), v.loop(self.arguments.integer(v, "count")) as index:
-            number = (numbers + index).load()
-            with v.when((number < 0) | (number >= rows)):
-                (numbers + index).store(v.index(0))
-                for slot, value in enumerate((v.index(1), number, rows)):
-                    (fault + slot).store(value)

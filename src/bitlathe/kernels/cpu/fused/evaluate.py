@@ -1,8 +1,9 @@
 """Expressions as vector code."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -35,6 +36,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "div": operator.truediv,
+    "quotient": operator.floordiv,  # toward zero, and only by positive numbers
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
@@ -61,13 +63,29 @@ def computed_type(dtype: torch.dtype) -> Type:
 def _converted(value: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.bool:
         return value.differs(0)
+    if value.type.is_float and not dtype.is_floating_point:
+        # C leaves a float that is out of range undefined. Like x86, we make it the least integer.
+        least = float(torch.iinfo(dtype).min)
+        value = value.builder.select((value >= least) & (value < -least), value, least)
     return value.to(stored_type(dtype)).to(computed_type(dtype))
 
 
-def evaluate(v: Builder, root: Expression, known: Known, read: Callable[[Operand], Value]) -> Value:
-    """`known` has the reductions, and gains all that is computed here."""
+def evaluate(
+    v: Builder,
+    root: Expression,
+    known: Known,
+    read: Callable[[Operand], Value],
+    own: Mapping[str, Callable[[Expression, Callable[[Expression], Value]], Value]] = {},
+) -> Value:
+    """`known` has the reductions, and gains all that is computed here.
+
+    `own` has the caller's operations, which are given a way to evaluate the operands they need.
+    """
+    value = partial(evaluate, v, known=known, read=read, own=own)
+    if root not in known and root.op in own:
+        known[root] = own[root.op](root, value)
     if root not in known:
-        operands = [evaluate(v, operand, known, read) for operand in root.operands]
+        operands = [*map(value, root.operands)]
         if root.op == "load":
             known[root] = read(root.detail)
         elif root.op == "constant":

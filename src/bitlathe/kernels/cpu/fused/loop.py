@@ -25,11 +25,13 @@ from bitlathe.kernels.cpu.fused.evaluate import (
     stored_type,
     uniform_parts,
 )
+from bitlathe.kernels.cpu.fused.indexing import Lanes
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.expressions import REDUCTIONS, Expression, Operand
 
 # Then each operand's address and step, the output's first. Then for each outer axis, innermost
-# first, its size and each operand's stride. The last three names serve encoding only.
+# first, its size and each operand's stride; there is at least one such axis. The last three
+# names serve encoding only.
 ARGUMENTS = Arguments("rows", "length", "axes", "scratch", "weight", "outputs")
 
 WORTH_SHARING = 1 << 13  # elements
@@ -57,11 +59,19 @@ class FusedLoop:
         pieces = v.index(1) if whole_rows else (length + (_PIECE - 1)) // _PIECE
         team = v.select(rows * length < WORTH_SHARING, v.index(1), v.threads)
         first, stop = (v.minimum(v.thread + n, team) * rows * pieces // team for n in (0, 1))
-        with v.loop(first, stop) as item:
-            operands = self._rows(v, item // pieces)
-            start = item % pieces * _PIECE
+        # Finding a row takes divisions, so its successors on the innermost axis are stepped to.
+        innermost = v.arguments + (len(ARGUMENTS.names) + 2 * (1 + len(self.value.sources)))
+        item = v.variable(first)
+        with v.repeat(lambda: item.value < stop):
+            number, start = item.value // pieces, item.value % pieces * _PIECE
+            operands, ahead = self._rows(v, number), innermost.load() - number % innermost.load()
             end = length if whole_rows else v.minimum(start + _PIECE, length)
-            self._compute(_Passes(v, operands, start, end))
+            run = v.select(pieces > 1, v.index(1), v.minimum(ahead, stop - item.value))
+            strides = [(innermost + (1 + n)).load() for n in range(len(operands))]
+            with v.loop(run) as step:
+                moved = [row.advanced(step * n) for row, n in zip(operands, strides, strict=True)]
+                self._compute(_Passes(v, moved, start, end))
+            item.value += run
 
     def _rows(self, v: Builder, number: Value) -> list[Row]:
         operands = [self.out, *sorted(self.value.sources, key=lambda source: source.number)]
@@ -118,7 +128,7 @@ class _Passes:
         if part.op not in REDUCTIONS:
             self._evaluate(part, self.uniform, 0, None)
             return
-        if part.op != "sum":
+        if part.op != "sum" or not part.dtype.is_floating_point:
             self.uniform[part] = self._folded(part, self.start, self.stop)
             return
         # A running float sum drifts once it dwarfs its terms, so only short runs are summed in F32.
@@ -157,9 +167,6 @@ class _Passes:
             step(tail, stop - tail)
 
     def _evaluate(self, x: Expression, known: Known, column: Index, count: Value | None) -> Value:
-        return evaluate(
-            self.v,
-            x,
-            known,
-            lambda source: self.rows[source.number].read(column, self.lanes, count),
-        )
+        lanes = Lanes(self.rows, column, self.lanes, count)
+        own = {"gather": lanes.gather, "checked": lanes.checked}
+        return evaluate(self.v, x, known, lanes.read, own)
