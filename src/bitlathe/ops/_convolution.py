@@ -5,50 +5,35 @@ The output is channels-last if the input is, and otherwise contiguous.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
-from bitlathe.compat.torch import is_any_autocast_enabled
-from bitlathe.dispatch import ISA_LIMIT, Choice, record
+from bitlathe.dispatch import Choice
 from bitlathe.formats.filters import as_filter
-from bitlathe.kernels.problems.conv import ConvKernel, ConvProblem
+from bitlathe.kernels.problems.conv import ConvProblem
 from bitlathe.kernels.problems.geometry import Geometry
 from bitlathe.kernels.tables.conv import CONV, settle_conv_route
 from bitlathe.ops._conv_settings import Settings, per_axis
+from bitlathe.ops._layer_operator import Launch, LayerOperator
 from bitlathe.ops._operands import (
     autocast,
-    is_observed,
-    is_plain,
-    is_transformed,
-    readable,
     require_device,
 )
 from bitlathe.ops._qweight import QWeight
-from bitlathe.ops._registry import DEQUANTIZE_OP, define, header_of, weight_of
-
-_REMEMBERED_SHAPES = 32  # for each weight
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from bitlathe.ops._registry import header_of
 
 
 def convolution(x: Tensor, weight: QWeight, bias: Tensor | None, settings: Settings) -> Tensor:
     """`weight` is the matrix of `formats/filters.py`. Gradients reach `x` and the bias."""
-    if (
-        is_dynamo_compiling()
-        or is_any_autocast_enabled()
-        or is_observed()
-        or not (x.dim() == len(settings.taps) + 2 and is_plain(x, _CHANNELS_LAST.get(x.dim())))
-        or not (bias is None or (is_plain(bias) and bias.dtype is x.dtype))
-    ):
+    if is_dynamo_compiling() or x.dim() != len(settings.taps) + 2:
         return traced_convolution(x, weight._buffer, bias, weight._description, settings)
-    if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if x.requires_grad and is_grad_enabled():
         x, settings = _evenly_padded(x, settings)
-        return _Recorded.apply(x, weight, bias, settings)  # type: ignore[no-any-return,no-untyped-call]
-    return _run(x, weight, bias, settings)
+    return _CONVOLUTION(x, weight, bias, settings)
 
 
 def traced_convolution(
@@ -63,20 +48,72 @@ def traced_convolution(
             f"the input has shape {list(x.shape)}; it needs {rank + 1} or {rank + 2} axes"
         )
     x, settings = _evenly_padded(autocast(x), settings)
-    bias = None if bias is None else bias.to(x.dtype)
-    if not is_dynamo_compiling() and is_transformed():
-        weight = _float_filter(buffer, description, settings, x.dtype)
-        return torch.convolution(x, weight, bias, *_torch_arguments(settings))
-    out: Tensor = CONVOLUTION_OP(
-        x, buffer, bias, description, settings.taps, *_torch_arguments(settings)
-    )
-    return out
+    rest = settings.taps, *_torch_arguments(settings)
+    return _CONVOLUTION.traced(x, buffer, bias, description, *rest)
 
 
-def _memory_format(x: Tensor) -> torch.memory_format:
-    if x.dim() in _CHANNELS_LAST and x.stride(1) == 1 and not x.is_contiguous():
-        return _CHANNELS_LAST[x.dim()]
-    return torch.contiguous_format
+class _Convolution(LayerOperator):
+    other_orders: ClassVar = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+    def settings(self, *rest: Any) -> Settings:
+        return _settings(*rest)
+
+    def unusual(self, tensors: Sequence[Any], details: Any) -> Tensor:
+        (x, bias, *_), (weight, settings) = (*tensors, None), details
+        return traced_convolution(x, weight._buffer, bias, weight._description, settings)
+
+    def choose(
+        self, x: Tensor, weight: QWeight, bias: Tensor | None, settings: Settings
+    ) -> tuple[Choice, Launch]:
+        geometry = _geometry(x, weight._header.shape, weight.device, bias, settings)
+        format, device, name = weight._header.format, weight.device.type, weight.scheme.matmul
+        route, order = settle_conv_route(name, format, device, geometry), self.memory_format(x)
+        last, shape = order != torch.contiguous_format, geometry.output_shape
+        choice, kernel = CONV.choose(
+            ConvProblem(geometry, format, route, name == "auto", x.dtype, device, last)
+        )
+        strides = torch.empty(shape, device="meta", memory_format=order).stride()
+
+        def launch(x: Tensor, buffer: Tensor, bias: Tensor | None) -> Tensor:
+            out = x.new_empty_strided(shape, strides)
+            if shape[0]:
+                kernel(x, buffer, bias, out)
+            return out
+
+        return choice, launch
+
+    def allocate(
+        self, x: Tensor, buffer: Tensor, bias: Any, description: str, *rest: Any
+    ) -> Tensor:
+        geometry = _geometry(x, header_of(description).shape, buffer.device, bias, _settings(*rest))
+        shape, order = geometry.output_shape, self.memory_format(x)
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order)
+
+    def in_float(
+        self, x: Tensor, matrix: Tensor, bias: Tensor | None, settings: Settings
+    ) -> Tensor:
+        return torch.convolution(x, _filter(matrix, settings), bias, *_torch_arguments(settings))
+
+    def input_gradient(
+        self, dy: Tensor, matrix: Tensor, shape: torch.Size, settings: Settings
+    ) -> Tensor:
+        x, wanted = dy.new_zeros(1).expand(shape), (True, False, False)  # only its shape counts
+        arguments = dy, x, _filter(matrix, settings), None, *_torch_arguments(settings), wanted
+        return torch.ops.aten.convolution_backward(*arguments)[0]  # type: ignore[no-any-return]
+
+    def bias_gradient(self, dy: Tensor, description: str) -> Tensor:
+        return dy.sum([0, *range(2, dy.dim())])
+
+    def on_batch(self, x: Tensor, axis: int, *others: Any) -> tuple[Tensor, int]:
+        samples = x.movedim(axis, 0)
+        return self.op(samples.flatten(0, 1), *others).unflatten(0, samples.shape[:2]), 0
+
+
+_CONVOLUTION = _Convolution(
+    "convolution",
+    ", int[] taps, int[] stride, int[] padding, int[] dilation, bool transposed, "
+    "int[] output_padding, int groups",
+)
 
 
 def _evenly_padded(x: Tensor, settings: Settings) -> tuple[Tensor, Settings]:
@@ -87,38 +124,7 @@ def _evenly_padded(x: Tensor, settings: Settings) -> tuple[Tensor, Settings]:
     pairs = zip(settings.before[::-1], settings.after[::-1], strict=True)
     padded = pad(x, [edge for pair in pairs for edge in pair], mode.replace("zeros", "constant"))
     unpadded = Settings(taps, settings.stride, none, none, settings.dilation, settings.groups)
-    return padded.contiguous(memory_format=_memory_format(x)), unpadded
-
-
-def _run(x: Tensor, weight: QWeight, bias: Tensor | None, settings: Settings) -> Tensor:
-    """For dense tensors of one type. All that is left to check follows from the key."""
-    tensors = x.shape, x.stride(), x.dtype, x.device, bias is None or (bias.shape, bias.device)
-    key = (tensors, settings, ISA_LIMIT.get())
-    prepared = weight._prepared.get(key)
-    if prepared is None:
-        if len(weight._prepared) >= _REMEMBERED_SHAPES:
-            weight._prepared.clear()
-        prepared = weight._prepared[key] = _prepare(x, weight, bias, settings)
-    choice, kernel, shape, strides = prepared
-    record(choice)
-    out = x.new_empty_strided(shape, strides)
-    if shape[0]:
-        kernel(x, weight._buffer, bias, out)
-    return out
-
-
-def _prepare(
-    x: Tensor, weight: QWeight, bias: Tensor | None, settings: Settings
-) -> tuple[Choice, ConvKernel, tuple[int, ...], tuple[int, ...]]:
-    geometry = _geometry(x, weight._header.shape, weight.device, bias, settings)
-    format, device, name = weight._header.format, weight.device.type, weight.scheme.matmul
-    route, order = settle_conv_route(name, format, device, geometry), _memory_format(x)
-    last = order != torch.contiguous_format
-    choice, kernel = CONV.choose(
-        ConvProblem(geometry, format, route, name == "auto", x.dtype, device, last)
-    )
-    shape = geometry.output_shape
-    return choice, kernel, shape, torch.empty(shape, device="meta", memory_format=order).stride()
+    return padded.contiguous(memory_format=_CONVOLUTION.memory_format(x)), unpadded
 
 
 def _geometry(
@@ -159,76 +165,5 @@ def _settings(taps: Sequence[int], *arguments: Any) -> Settings:
     return settings.transpose(output_padding) if transposed else settings
 
 
-def _float_filter(buffer: Tensor, text: str, settings: Settings, dtype: torch.dtype) -> Tensor:
-    matrix = DEQUANTIZE_OP(buffer, text, dtype)
+def _filter(matrix: Tensor, settings: Settings) -> Tensor:
     return as_filter(matrix, settings.taps, settings.groups, settings.transposed)
-
-
-def _gradients(ctx: Any, dy: Tensor, buffer: Tensor) -> tuple[Tensor | None, ...]:
-    """For the arguments (x, weight, bias). Rounding the activations counts as the identity."""
-    dx = dbias = None
-    if ctx.needs_input_grad[0]:
-        weight = _float_filter(buffer, ctx.description, ctx.settings, dy.dtype)
-        x, wanted = dy.new_zeros(1).expand(ctx.shape), (True, False, False)  # only its shape counts
-        arguments = _torch_arguments(ctx.settings)
-        dx = torch.ops.aten.convolution_backward(dy, x, weight, None, *arguments, wanted)[0]
-    if ctx.needs_input_grad[2]:
-        dbias = dy.sum([0, *range(2, dy.dim())])
-    return dx, None, dbias, *[None] * (len(ctx.needs_input_grad) - 3)
-
-
-class _Recorded(Function):
-    """`_run` with a backward pass, at less cost than the operator."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: QWeight, bias: Any, settings: Settings) -> Tensor:
-        ctx.buffer, ctx.description = weight._buffer, weight._description
-        ctx.shape, ctx.settings = x.shape, settings
-        return _run(x, weight, bias, settings)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, dy, ctx.buffer)
-
-
-def _run_op(x: Tensor, buffer: Tensor, bias: Tensor | None, description: str, *rest: Any) -> Tensor:
-    if _memory_format(x) == torch.contiguous_format:
-        x = readable("input", x)
-    else:
-        x = readable("input", x.movedim(1, -1)).movedim(-1, 1)
-    bias = None if bias is None else readable("bias", bias).to(x.dtype)
-    return _run(x, weight_of(buffer, description), bias, _settings(*rest))
-
-
-def _allocate(
-    x: Tensor, buffer: Tensor, bias: Tensor | None, description: str, *rest: Any
-) -> Tensor:
-    geometry = _geometry(x, header_of(description).shape, buffer.device, bias, _settings(*rest))
-    options = {"dtype": x.dtype, "device": x.device, "memory_format": _memory_format(x)}
-    return torch.empty(geometry.output_shape, **options)  # type: ignore[call-overload,no-any-return]
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, buffer, _, ctx.description, *rest = inputs
-    ctx.shape, ctx.settings = x.shape, _settings(*rest)
-    ctx.save_for_backward(buffer)
-
-
-def _run_batched(info: Any, axes: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
-    """The rule for `vmap`: a batch of inputs is only more samples."""
-    if axes[0] is None or axes[1] is not None or axes[2] is not None:
-        raise NotImplementedError("vmap over a quantized convolution can batch only its input")
-    samples = x.movedim(axes[0], 0)
-    return CONVOLUTION_OP(samples.flatten(0, 1), *rest).unflatten(0, samples.shape[:2]), 0
-
-
-CONVOLUTION_OP = define(
-    "convolution(Tensor x, Tensor weight, Tensor? bias, str description, int[] taps, int[] stride, "
-    "int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups) -> Tensor",
-    _run_op,
-    _allocate,
-)
-torch.library.register_autograd(
-    CONVOLUTION_OP, lambda ctx, dy: _gradients(ctx, dy, *ctx.saved_tensors), setup_context=_remember
-)
-torch.library.register_vmap(CONVOLUTION_OP, _run_batched)

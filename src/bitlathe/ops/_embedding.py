@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from bitlathe.dispatch import ISA_LIMIT, record
+from bitlathe.dispatch import record
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.names import dtype_name
 from bitlathe.kernels.problems.linear import LookupProblem
@@ -40,13 +40,13 @@ def embedding(indices: Tensor, weight: QWeight) -> Tensor:
 
 
 def _run(indices: Tensor, weight: QWeight) -> Tensor:
-    """For a plain tensor. All that is left to check, but for its values, follows from the key."""
-    key = ("embedding", indices.dtype, indices.device, ISA_LIMIT.get())
-    prepared = weight._prepared.get(key)
+    """For a plain tensor. Each call checks its values; the rest is checked once."""
+    prepared = weight._prepared.recall("embedding", [indices])
     if prepared is None:
         _check(indices, weight._header, weight.device)
         problem = LookupProblem(weight._header.format, weight.dtype, weight.device.type)
-        prepared = weight._prepared[key] = EMBEDDING.choose(problem)
+        prepared = EMBEDDING.choose(problem)
+        weight._prepared.keep("embedding", [indices], prepared)
     choice, kernel = prepared
     record(choice)
     layout = weight._layout

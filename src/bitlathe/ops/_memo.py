@@ -16,7 +16,7 @@ from bitlathe.ops._operands import PLAIN_CLASSES, has_address, is_observed
 
 T = TypeVar("T")
 
-_MOST_KEYS, _LAYOUTS_PER_KEY = 1024, 8
+_LAYOUTS_PER_KEY = 8
 
 
 class Memo(Generic[T]):
@@ -25,11 +25,15 @@ class Memo(Generic[T]):
     It holds only tensors that a kernel may read, and recalls nothing under a tracer.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_keys: int = 1024) -> None:
+        self._most_keys = most_keys
         self._kept: dict[Hashable, list[tuple[list[Callable[[Tensor], bool]], T]]] = {}
 
     def recall(self, options: Hashable, tensors: Sequence[Any]) -> T | None:
-        if not isinstance(tensors[0], Tensor) or is_observed():
+        for tensor in tensors:  # a guard aborts the process when it meets a nested tensor
+            if type(tensor) not in PLAIN_CLASSES or tensor.is_nested:
+                return None
+        if is_observed():
             return None
         key = options, len(tensors), tensors[0].numel(), ISA_LIMIT.get()
         for guards, prepared in self._kept.get(key, ()):
@@ -40,7 +44,7 @@ class Memo(Generic[T]):
     def keep(self, options: Hashable, tensors: Sequence[Tensor], prepared: T) -> None:
         if is_observed() or not all(type(t) in PLAIN_CLASSES and has_address(t) for t in tensors):
             return
-        if len(self._kept) >= _MOST_KEYS:
+        if len(self._kept) >= self._most_keys:
             self.clear()
         key = options, len(tensors), tensors[0].numel(), ISA_LIMIT.get()
         kept = [([*map(layout_check, tensors)], prepared), *self._kept.get(key, ())]

@@ -61,10 +61,12 @@ def require_memory(name: str, tensor: Tensor) -> None:
         raise ValueError(f"the {name} has no memory: its storage was freed")
 
 
-def readable(name: str, tensor: Tensor) -> Tensor:
+def readable(
+    name: str, tensor: Tensor, order: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     """`tensor` as a kernel can read it. For operators' implementations, below the dispatcher."""
     require_memory(name, tensor)
-    return tensor.resolve_neg().contiguous()
+    return tensor.resolve_neg().contiguous(memory_format=order)
 
 
 def dense(tensor: Tensor) -> Tensor:

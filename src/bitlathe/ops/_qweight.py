@@ -18,6 +18,7 @@ from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES, Coded
 from bitlathe.kernels.problems.linear import LookupProblem
 from bitlathe.kernels.tables.lookup import DEQUANTIZE
+from bitlathe.ops._memo import Memo
 from bitlathe.ops._operands import dense, is_observed
 
 
@@ -38,7 +39,9 @@ class QWeight:
         self._description = header.to_json()  # plain text, which a tracer can guard on
         self._layout = layout
         self._buffer = buffer
-        self._prepared: dict[object, Any] = {}  # operators keep their kernels for this weight here
+        self._prepared: Memo[Any] = Memo(
+            most_keys=32
+        )  # operators keep their calls on this weight here
 
     @classmethod
     def from_float(cls, weight: Tensor, scheme: Scheme | str = "int8") -> "QWeight":

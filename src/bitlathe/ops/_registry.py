@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.formats.canonical import Header
+from bitlathe.ops._memo import Memo
 from bitlathe.ops._operands import readable
 from bitlathe.ops._qweight import QWeight
 
@@ -31,8 +32,8 @@ def header_of(description: str) -> Header:
 
 
 @lru_cache(maxsize=4096)
-def _kernels_for(description: str) -> dict[object, Any]:
-    return {}
+def _kernels_for(description: str) -> Memo[Any]:
+    return Memo(most_keys=32)
 
 
 def weight_of(buffer: Tensor, description: str) -> QWeight:
