@@ -44,7 +44,7 @@ FLAGS = {
     "generate": f"{BASIC} --max-new-tokens -n --temperature --seed --raw --compile --threads",
     "explain": f"{BASIC} --report --json",
     "info": "--check --json",
-    "bench": "--model --patience --device --threads --json",
+    "bench": "--model --patience --peer --device --threads --json",
 }
 
 

@@ -20,7 +20,7 @@ def test_generate_can_compile(cli, quantized_llama):
     [("llama", ["compiling", "decode", "prefill"]), ("bert", ["1 x"])],
 )
 def test_the_compiled_suite(cli, request, monkeypatch, model, works):
-    for peer in ("onnxruntime", "llama_cpp"):
+    for peer in ("onnxruntime", "openvino", "llama_cpp"):
         monkeypatch.setitem(sys.modules, peer, None)
     monkeypatch.setattr(compiled, "SCHEMES", ["int8"])
     monkeypatch.setattr(compiled, "DECODED_TOKENS", 4)

@@ -69,7 +69,8 @@ def _main_output(model: nn.Module, outputs: Any) -> tuple[str, Tensor]:
     floats.sort(key=lambda pair: pair[1].numel() == 1 and pair[0] not in _MAIN_KEYS)
     if not floats:
         raise ValueError(f"{type(model).__name__} returns no float tensor to compare")
-    return floats[0][0], torch.atleast_1d(floats[0][1])
+    key, output = floats[0]
+    return key, output if output.dim() else output[None]
 
 
 def _is_float(value: object) -> bool:

@@ -33,13 +33,21 @@ def interleave(samplers: Mapping[str, Sampler], seconds: float) -> dict[str, flo
     return {name: statistics.median(taken) for name, taken in samples.items()}
 
 
-def median_seconds(works: Mapping[str, Work], seconds: float) -> dict[str, float]:
-    """The median time of one call of each, measured in turns for about `seconds` in all."""
-    return interleave({name: _stopwatch(work) for name, work in works.items()}, seconds)
+def median_seconds(
+    works: Mapping[str, Work], seconds: float, *, settle: bool = False
+) -> dict[str, float]:
+    """The median time of one call of each, measured in turns for about `seconds` in all.
+
+    With `settle`, an untimed call opens each turn. That is for contenders with thread pools of
+    their own: the last one's threads keep spinning for some milliseconds.
+    """
+    return interleave({name: _stopwatch(work, settle) for name, work in works.items()}, seconds)
 
 
-def _stopwatch(work: Work) -> Sampler:
+def _stopwatch(work: Work, settle: bool) -> Sampler:
     def seconds_per_call(calls: int) -> float:
+        if settle:
+            work()
         started = perf_counter()
         for _ in range(calls):
             work()

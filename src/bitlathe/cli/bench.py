@@ -28,6 +28,13 @@ def run(
         float,
         typer.Option(min=0, max=100, metavar="FACTOR", help="Measure this many times longer."),
     ] = 1.0,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"In `compiled`, race only these: {', '.join(suites.PEERS)}. Repeatable.",
+        ),
+    ] = None,
     device: Annotated[
         str, typer.Option(metavar="NAME", help="cpu, or cuda to check and time the GPU kernels.")
     ] = "cpu",
@@ -38,13 +45,15 @@ def run(
     known = {name: name for name in suites.names()}
     usual = look_up("device", device, {"cpu": [n for n in known if n != "gpu"], "cuda": ["gpu"]})
     chosen = [look_up("suite", name, known) for name in names or usual]
+    peers = tuple(look_up("peer", name, {n: n for n in suites.PEERS}) for name in peer or ())
+    settings = suites.Options(model, patience, output.step, peers or suites.PEERS)
     facts = machine.describe()
     if not as_json:
         output.show("{threads} threads of {processor}, target {target}".format_map(facts))
     measured = []
     for name in chosen:
         try:
-            for result in suites.run(name, suites.Options(model, patience, output.step)):
+            for result in suites.run(name, settings):
                 measured.append({"suite": name, **asdict(result)})
                 if not as_json:
                     _show(name, result)

@@ -16,7 +16,7 @@ from bitlathe.dispatch.isa import target_objection
 from bitlathe.jit.settings import cache_folder
 from bitlathe.jit.targets import TARGETS
 
-_PACKAGES = ("torch", "llvmlite", "transformers", "diffusers", "onnxruntime")
+_PACKAGES = ("torch", "llvmlite", "transformers", "diffusers", "onnxruntime", "openvino")
 
 
 _Check = Annotated[

@@ -13,6 +13,7 @@ from bitlathe.integrations.pretrained import Pretrained, load
 from bitlathe.integrations.source import Source
 
 SCHEMES = ("int8", "int4")
+PEERS = ("bf16", "onnxruntime", "openvino", "llama.cpp")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Options:
     model: str | None = None  # a hub name or folder, in place of the suite's own
     patience: float = 1.0  # multiplies the time spent on each measurement
     step: Callable[[str], AbstractContextManager[object]] = nullcontext  # announces a long wait
+    peers: tuple[str, ...] = PEERS  # those to race against, in the `compiled` suite
 
     def float_model(self, usual: str, *, head: bool = True) -> Pretrained:
         """The model that the user named, or else the suite's usual one."""

@@ -1,30 +1,17 @@
 """Convolutional models with `quantize` alone: a classifier, and one step of a diffusion model."""
 
 from collections.abc import Iterator
-from typing import Any
-
-from torch import Tensor, nn
 
 import bitlathe as bl
+from bitlathe.bench.peers import OfOneTensor
 from bitlathe.bench.results import MEGABYTES, MILLISECONDS, Result, against_first
-from bitlathe.bench.samples import Inputs, forward, sample_inputs
+from bitlathe.bench.samples import sample_inputs
 from bitlathe.bench.suites import Options
 from bitlathe.bench.suites.conv import both_formats
 from bitlathe.integrations import pretrained
 from bitlathe.integrations.source import Source
 
 MODELS = ("microsoft/resnet-50", "google/ddpm-cifar10-32")
-
-
-class _OfImage(nn.Module):
-    """The model as a function of its image alone."""
-
-    def __init__(self, model: Any, name: str, others: Inputs) -> None:
-        super().__init__()
-        self.model, self.name, self.others = model, name, others
-
-    def forward(self, image: Tensor) -> Tensor:
-        return forward(self.model, {self.name: image, **self.others})
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -38,7 +25,7 @@ def run(options: Options) -> Iterator[Result]:
         models = {"torch f32": subject.model, "bitlathe int8": bl.quantize(subject.twin().model)}
         sizes = {label: bl.report(model).nbytes for label, model in models.items()}
         yield against_first(f"{name}, size", MEGABYTES, sizes)
-        theirs, ours = (_OfImage(model, key, dict(others)) for model in models.values())
+        theirs, ours = (OfOneTensor(model, key, dict(others)) for model in models.values())
         yield both_formats(
             f"{name}, batch 1", MILLISECONDS, theirs, ours, image, 6 * options.patience
         )
