@@ -29,7 +29,7 @@ from support import THOROUGH, emulation
 
 NATIVE = [name for name, target in TARGETS.items() if host.objection(target) is None]
 FOREIGN = [name for name in TARGETS if name in emulation.PROCESSORS or name not in NATIVE]
-WHOLE_SUITE = ("neon_i8mm", "avx512_vnni")  # one emulated and one simulated target
+WHOLE_SUITE = ("neon_bf16", "amx")  # one emulated and one simulated target
 INTEGER_LINEAR_CASES = 3  # the suite's first; they reach each target's own tiles and dot products
 on_x86 = pytest.mark.skipif(HOST_ARCHITECTURE != "x86_64", reason="needs an x86 processor")
 
@@ -48,11 +48,13 @@ INSTRUCTIONS = {
 
 
 @cache
-def assembly(name, activation_bits):
+def assembly(name, kind):
+    """`kind` is the bits of integer activations, or "bf16"."""
     target = TARGETS[name]
-    product = next(each for each in products_of(target) if each.activation.bits == activation_bits)
-    weights, route = ("int4", "int8_grouped") if activation_bits == 8 else ("int8", "int16")
-    arithmetic = Arithmetic(weight_format(bl.Scheme(weights)), ROUTES[route], product)
+    weights, route = {8: ("int4", "int8_grouped"), 16: ("int8", "int16")}.get(kind, (kind, kind))
+    format, route = weight_format(bl.Scheme(weights)), ROUTES[route]
+    product = next(each for each in products_of(target) if not each.objection(format, route))
+    arithmetic = Arithmetic(format, route, product)
     kernel = Linear(arithmetic, torch.float32, load(Totals()), few_rows=False, is_encoded=True)
     return Code(name, kernel).module().assembly()
 
@@ -96,6 +98,14 @@ def test_a_build_has_its_instruction_and_none_higher(name):
 def test_the_inner_loop_spills_no_register(name, bits):
     spill = r"mm\d+, -?\d*\(%r[sb]p\)|\(%rsp\), %[xyz]mm|q\d+, \[sp"
     assert not re.search(spill, inner_loop(assembly(name, bits)))
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("avx512_bf16", "vdpbf16ps.*zmm"), ("amx", "tdpbf16ps"), ("neon_bf16", "bfdot")],
+)
+def test_route_bf16_has_its_instruction(name, instruction):
+    assert re.search(instruction, assembly(name, "bf16"))
 
 
 @on_x86

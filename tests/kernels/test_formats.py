@@ -147,7 +147,7 @@ def test_float_routes_round_as_a_cast_of_the_scaled_row(route, dtype):
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_kind_of_storage_is_close_on_every_route(route):
     floats, x = torch.randn(24, 128), torch.randn(9, 128)
-    allowed = {"int8": 0.012, "int8_grouped": 0.01, "fp8": 0.04}.get(route, 1e-3)
+    allowed = {"int8": 0.012, "int8_grouped": 0.01, "fp8": 0.04, "bf16": 0.004}.get(route, 1e-3)
     names = ("uint2", "int5", "int16", "nf4", "fp6", "ufp4", "float8_e4m3fnuz", "fp16", "bf16")
     with bl.limit_isa("reference"):
         for scheme in (

@@ -23,7 +23,9 @@ MAIN_SCHEMES = [
     for weights in ("int8", "int4")
     for route in (*INTEGER_ROUTES, "dequantize")
 ]
+MAIN_SCHEMES.append(bl.Scheme("bf16", matmul="bf16"))
 ODD_SCHEMES = [
+    bl.Scheme("int4", matmul="bf16"),
     bl.Scheme("int4", matmul="int8", offset=False, group_size=8),
     bl.Scheme("int8", matmul="int16", offset=True, group_size=192),
 ]
@@ -95,7 +97,9 @@ def test_half_inputs(isa, scheme, dtype, rows):
     assert_matches_reference(bl.ops.linear(x, weight, bias), x, weight, bias)
 
 
-@pytest.mark.parametrize("scheme", [s for s in MAIN_SCHEMES if s.matmul != "dequantize"], ids=label)
+@pytest.mark.parametrize(
+    "scheme", [s for s in MAIN_SCHEMES if s.matmul in INTEGER_ROUTES], ids=label
+)
 @pytest.mark.parametrize("rows", [2, 34])
 def test_extreme_codes_never_saturate(isa, scheme, rows):
     columns, format, limit = 20_000, weight_format(scheme), ROUTES[scheme.matmul].limit

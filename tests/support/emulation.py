@@ -23,6 +23,7 @@ PROCESSORS = {
     "neon": "cortex-a53",
     "neon_dot": "neoverse-n1",
     "neon_i8mm": "max",
+    "neon_bf16": "max",
 }
 
 _BASE, _SPAN = 0x10000000, 0x40000000  # where the guest maps the file

@@ -124,6 +124,7 @@ CASES = [
     Case("linear, int8 x int16", partial(_linear, "int8", "int16", torch.float32), 1e-5),
     Case("linear, int4 x int8", partial(_linear, "int4", "int8_grouped", torch.float32), 1e-5),
     Case("linear, int8 x bf16", partial(_linear, "int8", "dequantize", torch.bfloat16), 2**-7),
+    Case("linear, bf16 x bf16", partial(_linear, "bf16", "bf16", torch.float32), 1e-5),
     Case("conv, 3x3 int8", _conv, 1e-3),
     Case("conv2d, hybrid int8 to int16", _first_layer, 0),
     Case("recurrent, LSTM", _lstm, 2e-4),

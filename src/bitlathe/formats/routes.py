@@ -15,6 +15,7 @@ class Route:
     group: int | None = None  # inputs that share a scale; None for the whole row
     floats: Float | None = None  # activations become these floats
     has_zero_point: bool = False  # the integers span a calibrated range, not +-its peak
+    in_bfloat16: bool = False  # activations and weights are both rounded to it, with no scale
 
     @property
     def largest(self) -> float | None:
@@ -35,6 +36,7 @@ ROUTES = {
         Route("int16", limit=32767),
         Route("fp8", limit=None, floats=FLOAT8_E4M3),
         Route("fp16", limit=None, floats=FLOAT16),
+        Route("bf16", limit=None, in_bfloat16=True),
         Route("dequantize", limit=None),
     )
 }

@@ -26,8 +26,8 @@ class Scheme:
         weights: The number format of the codes, such as `"int8"`, `"int4"`, `"nf4"` or `"fp8"`.
             An alias is replaced by the full name.
         matmul: The route: `"int8"`, `"int8_grouped"`, `"int16"`, `"fp8"`, `"fp16"`,
-            `"dequantize"`, or `"auto"` for the fastest one on this processor that is safe against
-            activation outliers.
+            `"bf16"`, `"dequantize"`, or `"auto"` for the fastest one on this processor that is safe
+            against activation outliers.
         group_size: How many weights of a row share a scale: a number, `"row"` or `"tensor"`.
             `"auto"` is 32 under 8 bits and `"row"` otherwise.
         offset: Whether a float is added after scaling. `"auto"` adds one to integers under 8 bits.

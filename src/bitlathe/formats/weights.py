@@ -69,6 +69,14 @@ class WeightFormat:
         return isinstance(self.number, Integer) and self.codebook is None
 
     @property
+    def has_bfloat16_codes(self) -> bool:
+        """With one scale for each row, so that the route `bf16` takes the codes as they are."""
+        return self.number.name == "bfloat16" and self.group is None and not self.offset
+
+    def is_rounded_by(self, route: Route) -> bool:
+        return route.in_bfloat16 and not self.has_bfloat16_codes
+
+    @property
     def is_refined(self) -> bool:
         return self.rotation is not None or self.rank > 0
 
@@ -143,6 +151,8 @@ class Coded:
 
     def scaled_levels(self, route: Route | None = None) -> Tensor:
         """What the codes and scaling alone stand for, or what a route takes them for."""
+        if route and self.format.is_rounded_by(route):
+            return self.scaled_levels().bfloat16().float()
         format, codes, scaling = self.format, self.codes, self.scaling.float()
         group_of = torch.arange(codes.shape[-1], device=codes.device) // (format.group or 2**31)
         if format.codebook == "group":

@@ -13,7 +13,8 @@ import torch
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.targets.portable import HOST_ARCHITECTURE
 
-_ARM_FEATURES = {"neon": "neon", "dot": "dotprod", "i8mm": "i8mm"}  # torch's name: LLVM's
+# torch's name: LLVM's
+_ARM_FEATURES = {"neon": "neon", "dot": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
 
 
 @cache

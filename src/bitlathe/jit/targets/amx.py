@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
-from bitlathe.jit.targets.avx512_vnni import AVX512_VNNI
+from bitlathe.jit.targets.avx512_bf16 import AVX512_BF16
 from bitlathe.jit.targets.matrix_unit import MatrixUnit, Shape
 from bitlathe.jit.types import U8
 from bitlathe.jit.values import Index, Pointer, Value
 
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+_INSTRUCTIONS = {"dot4_unsigned": "tdpbsud", "dot2_bf16": "tdpbf16ps"}
 
 
 class AmxUnit(MatrixUnit):
@@ -36,8 +37,8 @@ class AmxUnit(MatrixUnit):
     def store(self, tile: int, destination: Pointer, stride: Index) -> None:
         self._call("tilestored64", tile, destination, self.v.index(stride))
 
-    def dot(self, sums: int, signed: int, unsigned: int) -> None:
-        self._call("tdpbsud", sums, signed, unsigned)
+    def dot(self, primitive: str, sums: int, left: int, right: int) -> None:
+        self._call(_INSTRUCTIONS[primitive], sums, left, right)
 
     def _call(self, name: str, *operands: int | Pointer | Value) -> None:
         typed = [f"i8 {each}" if isinstance(each, int) else str(each) for each in operands]
@@ -57,6 +58,6 @@ def _permit() -> str | None:
     return None
 
 
-AMX = AVX512_VNNI.extended(
-    "amx", {"amx-tile", "amx-int8"}, matrix_unit=AmxUnit, opt_in=True, permit=_permit
+AMX = AVX512_BF16.extended(
+    "amx", {"amx-tile", "amx-int8", "amx-bf16"}, matrix_unit=AmxUnit, opt_in=True, permit=_permit
 )

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.targets.target import Primitive
-from bitlathe.jit.types import F16, F32, U8
+from bitlathe.jit.types import BF16, F16, F32, U8
 from bitlathe.jit.values import Value
 
 _NATIVE_HALF = replace(F16, ir="half")
+_NATIVE_BF16 = replace(BF16, ir="bfloat")
 
 
 def pinned_in(constraint: str) -> Primitive:
@@ -31,6 +32,13 @@ def byte_shuffle(intrinsic: str, lanes: int) -> Primitive:
         return v.join(found).shuffle(range(indices.lanes))
 
     return look_up
+
+
+def bf16_dot(intrinsic: str) -> Primitive:
+    def dot(v: Builder, sums: Value, a: Value, b: Value) -> Value:
+        return v.call(intrinsic, F32, sums.lanes, sums, a.view(_NATIVE_BF16), b.view(_NATIVE_BF16))
+
+    return dot
 
 
 def _f16_to_f32(v: Builder, half: Value) -> Value:

@@ -1,15 +1,17 @@
-"""A unit that multiplies whole tiles of bytes, defined in generic IR. AMX is the real one."""
+"""A unit that multiplies whole tiles, defined in generic IR. AMX is the real one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import I8, I32, U8
+from bitlathe.jit.types import BF16, F32, I8, I32, U8
 from bitlathe.jit.values import Index, Pointer
 
 TILE_ROWS = 16
 TILE_ROW_BYTES = 64
 _SUMS = TILE_ROW_BYTES // I32.size
+# The primitives that it can do on tiles, with the types of their three operands.
+TILE_PRODUCTS = {"dot4_unsigned": (I32, U8, I8), "dot2_bf16": (F32, BF16, BF16)}
 
 Shape = tuple[int, int]  # rows, and bytes in each
 
@@ -41,15 +43,15 @@ class MatrixUnit:
             line = (register + row * TILE_ROW_BYTES).load(width)
             (destination.view(U8) + row * stride).store(line)
 
-    def dot(self, sums: int, signed: int, unsigned: int) -> None:
-        """To I32 `sums[r][c]`, add quad `q` of `signed[r]` times quad `c` of `unsigned[q]`."""
-        v, ((out, _), (left, (rows, width)), (right, (quads, _))) = (
-            self.v,
-            (self._tiles[tile] for tile in (sums, signed, unsigned)),
+    def dot(self, primitive: str, sums: int, left: int, right: int) -> None:
+        """To `sums[r][c]`, add lane `c` of each `right[q]` times lane `q` of `left[r]`."""
+        v, (sum_type, right_type, left_type) = self.v, TILE_PRODUCTS[primitive]
+        (out, _), (rows_start, (rows, width)), (steps_start, (steps, _)) = (
+            self._tiles[tile] for tile in (sums, left, right)
         )
-        assert width == 4 * quads
-        with v.loop(rows) as row, v.loop(quads) as quad:
-            line = out.view(I32) + row * _SUMS
-            four = v.broadcast((left.view(I32) + row * _SUMS + quad).load(), _SUMS).view(I8)
-            weights = (right + quad * TILE_ROW_BYTES).load(TILE_ROW_BYTES)
-            line.store(v.primitive("dot4_unsigned", line.load(_SUMS), weights, four))
+        assert width == I32.size * steps
+        with v.loop(rows) as row, v.loop(steps) as step:
+            line = out.view(sum_type) + row * _SUMS
+            lane = v.broadcast((rows_start.view(I32) + row * _SUMS + step).load(), _SUMS)
+            weights = (steps_start + step * TILE_ROW_BYTES).load(TILE_ROW_BYTES).view(right_type)
+            line.store(v.primitive(primitive, line.load(_SUMS), weights, lane.view(left_type)))

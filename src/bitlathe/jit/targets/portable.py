@@ -59,6 +59,17 @@ def dot8_square(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Valu
     return sums
 
 
+def dot2_bf16(v: Builder, sums: Value, a: Value, b: Value) -> Value:
+    """Add to each F32 lane the products of its two BF16 lanes of `a` and `b`.
+
+    The products are exact. Targets differ in how they round the sum, and may flush subnormals.
+    """
+    for first in (1, 0):
+        left, right = (x.shuffle(range(first, a.lanes, 2)).to(F32) for x in (a, b))
+        sums = v.multiply_add(left, right, sums)
+    return sums
+
+
 def look_up_bytes(v: Builder, table: Value, indices: Value) -> Value:
     """From a table of 16 U8, the entry for each of any multiple of 16 U8 indices under 16."""
     entries, found = v.stack(U8, 16), v.variable(v.constant(0, U8, indices.lanes))
@@ -127,6 +138,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "dot4_paired": dot4,  # as unsigned, if each aligned pair of the I8 sums to within +-128
     "dot8_bounded": dot8_bounded,
     "dot8_square": dot8_square,
+    "dot2_bf16": dot2_bf16,
     "multiply_add": multiply_add,
     "look_up_bytes": look_up_bytes,
     "saturate_to_i8": saturate_to_i8,

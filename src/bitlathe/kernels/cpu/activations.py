@@ -15,7 +15,7 @@ from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import SMALLEST_PEAK
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.scratch import ALIGNMENT
-from bitlathe.jit.types import F32, I32
+from bitlathe.jit.types import BF16, F32, I32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.products import Arithmetic
@@ -73,7 +73,8 @@ def encode_row(
         read = _refine(v, read, row, weights)
     if largest is None:
         with v.loop(0, columns, BLOCK) as column:
-            row.codes(column).store(read(column))
+            values = read(column).to(BF16 if arithmetic.route.in_bfloat16 else F32)
+            row.codes(column).store(values.to(arithmetic.product.activation))
     elif group is None:
         peak = row_peak(v, row, lambda column: [read(column)])
         if arithmetic.weights.static:

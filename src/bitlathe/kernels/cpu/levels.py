@@ -50,7 +50,7 @@ class Quad:
     def words(self, pair: int) -> Value:
         """The image's integers for the first or second two codes of each lane, as I16."""
         if self.format.has_integer_codes:
-            return _paired(self.low, self.high, pair).view(I16) - self.format.zero_code
+            return self.pair(pair).view(I16) - self.format.zero_code
         if self._ramps is not None or self.format.number.bits <= TABLE_BITS:
             return self._words_from_table[pair]
         first, second = (
@@ -58,6 +58,10 @@ class Quad:
             for side in (0, 1)
         )
         return (first & 0xFFFF | second << 16).view(I16)
+
+    def pair(self, pair: int) -> Value:
+        """The first or second two codes of each lane, as U16."""
+        return _paired(self.low, self.high, pair).view(U16)
 
     def integers(self, column: int) -> Value:
         """The image's integer for one code of each lane, as I32."""
@@ -82,7 +86,7 @@ class Quad:
         """U32 lanes that hold this column's code, and the bit at which it starts."""
         if self.high is None:
             return self.low.view(U32), 8 * column
-        return _paired(self.low, self.high, column // 2).view(U32), 16 * (column % 2)
+        return self.pair(column // 2).view(U32), 16 * (column % 2)
 
     def _minifloat(self, column: int, image: Image | None = None) -> Value:
         """The level; or with an image, a float that rounds to its integer."""

@@ -15,7 +15,7 @@ from bitlathe.jit.scratch import aligned
 from bitlathe.jit.targets import Target, Tile
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows
-from bitlathe.kernels.cpu.matrix_tile import HEIGHTS, matrix_tile
+from bitlathe.kernels.cpu.matrix_tile import matrix_heights, matrix_unit, multiply_on_unit
 from bitlathe.kernels.cpu.operands import Operands, Stage, Staged
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.sources import WeightStripe
@@ -70,7 +70,10 @@ class Matmul:
 
     def stream(self) -> None:
         """For few rows."""
-        self.pass_over(self.weights.streamed(), min(self.tile.rows, FEW_ROWS))
+        if 1 in matrix_heights(self.v.target, self.arithmetic):
+            self.stage()
+        else:
+            self.pass_over(self.weights.streamed(), min(self.tile.rows, FEW_ROWS))
 
     def pass_over(self, operands: Operands, tallest: int) -> None:
         """Each tile of rows reads all columns of `operands`."""
@@ -84,23 +87,24 @@ class Matmul:
     def stage(self) -> None:
         """For many rows."""
         v, outputs, columns = self.v, self.tile.columns, self.activations.padded_columns
-        stage = Stage(self.arithmetic, outputs)
+        stage, on_unit = Stage(self.arithmetic, outputs), matrix_heights(v.target, self.arithmetic)
+        heights = on_unit if 1 in on_unit else (*on_unit, self.tile.rows)
         totals = (self.scratch + aligned(stage.size)).view(self.arithmetic.total)
         with (
-            matrix_tile(v, self.arithmetic, outputs) as matrix,
+            matrix_unit(v, self.arithmetic) as unit,
             v.loop(0, columns, stage.columns) as first,
         ):
             stop = v.minimum(first + stage.columns, columns)
             staged = Staged(stage, self.scratch, first)
             self.weights.fill(staged, stop)
-            for row, height in row_tiles(
-                v, self.rows, *(HEIGHTS if matrix else ()), self.tile.rows
-            ):
+            for row, height in row_tiles(v, self.rows, *heights):
                 own = totals + row * outputs
                 with v.when(first.equals(0)):
                     self._clear(own, height)
-                if matrix and height in HEIGHTS:
-                    matrix.multiply(self.activations.from_row(row), height, staged, own, stop)
+                if unit and height in on_unit:
+                    multiply_on_unit(
+                        unit, self.activations.from_row(row), height, staged, own, stop
+                    )
                 else:
                     weights = self.weights.fetching(staged, stop, row, self.rows)
                     multiply_tile(v, self._rows(row, height), weights, own, first, stop)

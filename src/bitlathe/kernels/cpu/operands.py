@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 from bitlathe.formats.panels import BLOCK, LINE, PANEL
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32, U32
+from bitlathe.jit.types import BF16, F32, U32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import Block, Scaling, Strip, scaling_in
 from bitlathe.kernels.cpu.products import Arithmetic
@@ -56,7 +56,9 @@ class Decoded:
             for line in range(format.number.bits):
                 (strip.block(column) + (_PREFETCH_BYTES + line * LINE)).prefetch(level=2)
         blocks = [Block(strip, column, self.arithmetic.image) for strip in self.strips]
-        return lambda within, vector: product.operand(blocks[vector], within)
+        # Targets with no bfloat16 product do that route's arithmetic in floats.
+        rounded = BF16 if format.is_rounded_by(self.arithmetic.route) else product.weight
+        return lambda within, i: product.operand(blocks[i], within).to(rounded).to(product.weight)
 
     def scaling(self, column: Value, vector: int) -> Scaling:
         return scaling_in(self.arithmetic.image, self.strips[vector], column)

@@ -31,6 +31,16 @@ class Unrounded:
         return None
 
 
+@dataclass(frozen=True)
+class RoundedByType:
+    """These kernels multiply in the input's own type."""
+
+    def objection(self, problem: Any, /) -> str | None:
+        if problem.route.in_bfloat16 and problem.dtype != torch.bfloat16:
+            return "route bf16 needs bfloat16 inputs here"
+        return None
+
+
 def _builder(module: str, *arguments: object) -> Callable[[Any], Any]:
     """A module's `build`, imported when it is first wanted, and Triton with it."""
     return lambda problem: import_module(f"{__package__}.{module}").build(*arguments, problem)
@@ -44,7 +54,7 @@ _MATMULS: list[tuple[str, Product | None, str, OnCuda, list[Requirement[Any]]]] 
     ("fp8", FP8, "in_triton", OnCuda(HOPPER), [FP8]),
     ("fp8_tensor_wise", FP8, "tensor_wise", OnCuda(ADA), [FP8]),
     ("fp16", FP16, "in_triton", OnCuda(), [FP16]),
-    ("floats", None, "as_floats", OnCuda(), []),
+    ("floats", None, "as_floats", OnCuda(), [RoundedByType()]),
 ]
 
 
@@ -76,6 +86,7 @@ CONV = [
         checks.conv,
         OnCuda(),
         Unrounded(),
+        RoundedByType(),
         F32_OR_HALF,
     ),
     *_matmuls("conv.patches", "conv", checks.conv),

@@ -19,7 +19,7 @@ def round_activations(x: Tensor, route: Route, input_range: Tensor | None = None
     # Sums in float64 round to the same result whatever order the BLAS picks for this batch.
     wide = torch.float64 if x.device.type == "cpu" else torch.float32
     if route.largest is None:
-        return x.to(wide)
+        return (x.bfloat16() if route.in_bfloat16 else x).to(wide)
     columns = x.shape[-1]
     size = route.group or columns
     groups: Tensor = pad(x.float(), (0, -columns % size)).unflatten(-1, (-1, size))

@@ -9,7 +9,7 @@ from torch import Tensor
 from bitlathe.dispatch import Candidate, Table
 from bitlathe.formats.names import dtype_name
 from bitlathe.jit.targets import TARGETS
-from bitlathe.jit.types import F32, I32, TYPE_OF
+from bitlathe.jit.types import BF16, F32, I32, TYPE_OF
 from bitlathe.kernels.cpu.blas import gemm, reductions, updates
 from bitlathe.kernels.cpu.products import Product, products_of
 from bitlathe.kernels.problems.blas import BlasKernel, BlasProblem
@@ -43,6 +43,8 @@ class SummedBy:
         sums = working_type(problem["a"])
         if TYPE_OF.get(sums) != self.product.sum:
             return f"{self.product.name} does not sum in {dtype_name(sums)}"
+        if self.product.activation == BF16 != TYPE_OF[problem["a"]]:
+            return f"{self.product.name} would round the operands"
         return None
 
 

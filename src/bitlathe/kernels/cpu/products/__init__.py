@@ -2,6 +2,7 @@
 
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.products.arithmetic import Arithmetic
+from bitlathe.kernels.cpu.products.bfloat16 import Bfloat16Pairs
 from bitlathe.kernels.cpu.products.bytes import (
     BoundedBytes,
     NarrowBytes,
@@ -23,7 +24,7 @@ __all__ = [
 
 WORDS, NARROW_BYTES, FLOATS = Words(), NarrowBytes(), Floats()
 BOUNDED_BYTES = BoundedBytes()  # only a kernel that takes out a zero point can use it
-_FASTEST_FIRST = (UnsignedBytes(), SignedBytes(), NARROW_BYTES, WORDS, FLOATS)
+_FASTEST_FIRST = (UnsignedBytes(), SignedBytes(), NARROW_BYTES, WORDS, Bfloat16Pairs(), FLOATS)
 
 
 def products_of(target: Target) -> list[Product]:

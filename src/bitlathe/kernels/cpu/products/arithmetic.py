@@ -11,7 +11,7 @@ from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.targets import Target, Tile
-from bitlathe.jit.types import TYPE_OF, Type
+from bitlathe.jit.types import BF16, TYPE_OF, Type
 from bitlathe.kernels.cpu.products.product import Product
 
 LONGEST_SEGMENT = 512  # sums of this many activation codes are still exact in F32
@@ -63,6 +63,8 @@ class Arithmetic:
     @property
     def scales_last(self) -> bool:
         """Whether the weights' scale is the same for all segments, and so waits for their total."""
+        if self.product.weight == BF16:
+            return self.weights.has_bfloat16_codes
         return self.is_integer and self.weights.group is None and not self.weights.offset
 
     @property
