@@ -27,13 +27,14 @@ from torch._subclasses.fake_tensor import (
 )
 from torch._subclasses.fake_tensor import log as _fake_tensor_log
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, guard_scalar
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Max
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "FloorDiv",
+    "Max",
     "PythonPrinter",
     "ShapeEnv",
     "compile_lock",

@@ -12,7 +12,7 @@ from bitlathe.graph.nodes import Call
 from bitlathe.graph.views import View
 
 aten = torch.ops.aten
-_CONVOLUTIONS = {"bitlathe::convolution"}
+_CONVOLUTIONS = {"bitlathe::convolution", "aten::convolution"}
 # Their results lie as their input does. Of some, torch would first make that contiguous.
 _LIKE_THEIR_INPUT = {"aten::group_norm", "aten::instance_norm"} | {
     f"aten::{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)

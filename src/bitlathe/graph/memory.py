@@ -16,9 +16,10 @@ from bitlathe.compat.torch import alias
 from bitlathe.graph.arena import Arena, place
 from bitlathe.graph.sizes import Size, size_of
 from bitlathe.graph.views import COUNTER, FAULT, Buffer, View
-from bitlathe.kernels.steps import Slot
+from bitlathe.kernels.steps import Code, Scratch, Slot, address_of
 
-ZERO, ARENA, FIRST_BUFFER = 0, 1, 2  # entries of the table; its sizes count back from its end
+# Entries of the table. Its sizes count back from its end.
+ZERO, ARENA, SCRATCH, FIRST_BUFFER = range(4)
 
 
 @dataclass(slots=True)
@@ -57,6 +58,10 @@ class Memory:
     def terms(self, slot: Slot) -> tuple[int, int, int]:
         """A constant, and the two entries of the table to add to it."""
         address = ZERO
+        if isinstance(slot, Code):
+            return address_of(slot), ZERO, ZERO
+        if isinstance(slot, Scratch):  # of a size that the arena could not foresee
+            return 0, ZERO, SCRATCH
         if isinstance(slot, View) and slot.buffer is COUNTER:
             slot = slot.offset
         elif isinstance(slot, View):
@@ -69,7 +74,7 @@ class Memory:
 
     def geometry_of(self, view: View) -> int:
         offset = size_of(self._start(view.buffer) // view.dtype.itemsize + view.offset)
-        return self._listed((view.shape, view.strides, offset))
+        return self.listed((view.shape, view.strides, offset))
 
     def fetcher(self, value: Any) -> Fetcher:
         """How to get a traced value as PyTorch knows it."""
@@ -79,7 +84,7 @@ class Memory:
             items = [self.fetcher(item) for item in value]
             return lambda frame: [item(frame) for item in items]
         if isinstance(value, sympy.Expr):
-            index = self._listed(value)
+            index = self.listed(value)
             return lambda frame: frame.geometries[index]
         return lambda _: value
 
@@ -106,5 +111,6 @@ class Memory:
     def _start(self, buffer: Buffer) -> Size:
         return 0 if buffer in self._entries else self._offsets[buffer]
 
-    def _listed(self, value: Any) -> int:
+    def listed(self, value: Any) -> int:
+        """Where each frame's `geometries` will have this size, or these nested sizes."""
         return self.geometries.setdefault(value, len(self.geometries))

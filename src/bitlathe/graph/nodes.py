@@ -15,10 +15,12 @@ from bitlathe.formats.canonical import Header
 from bitlathe.formats.pages import CacheFormat
 from bitlathe.graph.views import COUNTER, Buffer, View
 from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.sources import Source
 from bitlathe.kernels.expressions import Expression, load
 from bitlathe.kernels.problems.attention import Scoring
 from bitlathe.kernels.problems.conv import ConvProblem
 from bitlathe.kernels.steps import Kernel, Slot
+from bitlathe.ops._conv_settings import Settings
 
 
 class Record:
@@ -36,7 +38,7 @@ def map_views(value: Any, change: Callable[[View], Any]) -> Any:
         return value.substitute(lambda source: load(map_views(source, change)))
     if isinstance(value, Record):
         return value.mapped(change)
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and not isinstance(value, Settings):
         return tuple(map_views(item, change) for item in value)
     if isinstance(value, dict):
         return {name: map_views(item, change) for name, item in value.items()}
@@ -169,13 +171,25 @@ class Linear(Finishing):
 
 
 @dataclass(frozen=True, eq=False)
+class Multiply(Finishing):
+    """A batch of products that encodes its own rows. `out` has the rows of all instances."""
+
+    x: View  # `[instances, rows, columns]`
+    weights: View  # `[instances, outputs, columns]`
+    source: Source
+    arithmetic: Arithmetic
+    choice: Choice
+
+
+@dataclass(frozen=True, eq=False)
 class Convolve(Finishing):
     """The output is channels-last, so the rows are its pixels. The bias is in the epilogue."""
 
     x: View
-    weight: Weight
+    weight: View  # packed, or plain as the problem says
     x_range: View | None  # its least and greatest input, if that may come as codes
-    problem: ConvProblem  # of one sample if the batch varies, and of floats even if they are codes
+    problem: ConvProblem  # of floats even if they are codes, and with stand-ins for open sizes
+    settings: Settings
 
     def can_finish(self, out: View, operands: list[View]) -> bool:
         dense = self.out[0].strides

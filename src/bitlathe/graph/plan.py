@@ -15,11 +15,11 @@ from bitlathe.graph import arena, interrupts
 from bitlathe.graph.eager import reason_of
 from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
-from bitlathe.graph.nodes import Call, Graph, views_in
+from bitlathe.graph.nodes import Call, Convolve, Graph, views_in
 from bitlathe.graph.passes import optimize
 from bitlathe.graph.sizes import evaluator
-from bitlathe.graph.stages import Fallback, Stretch
-from bitlathe.graph.steps import steps_for
+from bitlathe.graph.stages import Fallback, NativeSegment
+from bitlathe.graph.steps import is_late, steps_for
 from bitlathe.graph.views import Buffer
 from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
@@ -55,10 +55,10 @@ class Plan:
     """Call it with the graph's arguments. Calls share nothing, so threads may run it at once."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        work: list[Call | Step] = []
+        work: list[Call | Convolve | Step] = []
         for node in graph.nodes:
             interrupts.deliver()
-            work += [node] if isinstance(node, Call) else steps_for(node)
+            work += [node] if isinstance(node, Call) or is_late(node) else steps_for(node)
         uses = [_buffers_in(item.slots if isinstance(item, Step) else item) for item in work]
         uses.append(_buffers_in(graph.results))
         buffers = dict.fromkeys(buffer for used in uses for buffer in used)
@@ -98,7 +98,9 @@ class Plan:
         tensors += map(_allocate, self._elements(arguments, threads), self._returned)
         addresses = [*map(Tensor.data_ptr, tensors[FIRST_BUFFER:])]
         self._require_memory(tensors[FIRST_BUFFER:], addresses)
-        table = np.array([0, 0, *addresses, *[0] * len(self._spare), *sizes], np.int64)
+        table = np.array(
+            [*[0] * FIRST_BUFFER, *addresses, *[0] * len(self._spare), *sizes], np.int64
+        )
         return Frame(threads, arena_size, table, tensors + self._spare, geometries)
 
     def _require_memory(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
@@ -113,7 +115,7 @@ class Plan:
         is_explained = RECORDING.get() is not None
         for stage, finished in self._stages:
             if is_explained:
-                for choice in stage.choices:
+                for choice in stage.choices(frame):
                     record(choice)
             stage(frame)
             for entry in finished:
@@ -135,21 +137,21 @@ def _picker(buffers: Sequence[Buffer]) -> Callable[[Sequence[Any]], Sequence[Any
 
 
 def _stages(
-    work: Sequence[Call | Step],
+    work: Sequence[Call | Convolve | Step],
     uses: Sequence[Sequence[Buffer]],
     by_pytorch: Sequence[Buffer],
     memory: Memory,
     target: Target,
-) -> list[tuple[Stretch | Fallback, list[int]]]:
+) -> list[tuple[NativeSegment | Fallback, list[int]]]:
     """Each stage, with the entries of PyTorch's results that are no longer needed after it."""
     last_use = {buffer: time for time, used in enumerate(uses) for buffer in used}
     expiring: list[list[int]] = [[] for _ in uses]
     for buffer in by_pytorch:
         expiring[last_use[buffer]].append(memory.entry_of(buffer))
-    stages: list[tuple[Stretch | Fallback, list[int]]] = []
-    for _, run in groupby(enumerate(work), lambda x: -1 if isinstance(x[1], Step) else x[0]):
+    stages: list[tuple[NativeSegment | Fallback, list[int]]] = []
+    for _, run in groupby(enumerate(work), lambda x: x[0] if isinstance(x[1], Call) else -1):
         times, items = zip(*run, strict=True)
-        is_native = isinstance(items[0], Step)
-        stage = Stretch(items, memory, target) if is_native else Fallback(items[0], memory)
+        is_native = not isinstance(items[0], Call)
+        stage = NativeSegment(items, memory, target) if is_native else Fallback(items[0], memory)
         stages.append((stage, [entry for time in times for entry in expiring[time]]))
     return stages

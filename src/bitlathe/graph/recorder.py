@@ -26,7 +26,7 @@ from bitlathe.compat.torch import TorchDispatchMode, tree_leaves
 from bitlathe.graph import interrupts
 from bitlathe.graph.layouts import is_kept_whole, preferred_layout
 from bitlathe.graph.nodes import Call, Graph, Node, views_in
-from bitlathe.graph.sizes import SYMBOLIC, size_of
+from bitlathe.graph.sizes import SYMBOLIC, size_of, stride_of
 from bitlathe.graph.views import Buffer, View
 from bitlathe.nn._weight import QuantizedWeight
 
@@ -127,7 +127,7 @@ class Recorder(TorchDispatchMode):
 
     def restrided(self, result: Any, strides: Sequence[Any]) -> Any:
         """A result with these strides, unless it is an argument or broadcast."""
-        view, wanted = self.describe(result), tuple(map(size_of, strides))
+        view, wanted = self.describe(result), tuple(map(stride_of, strides))
         moving = [axis for axis, size in enumerate(view.shape) if size != 1]
         same = all(view.strides[axis] == wanted[axis] for axis in moving)
         if same or view.buffer.is_given or 0 in wanted:
@@ -144,7 +144,7 @@ class Recorder(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return value
         _require_plain(value)
-        shape, strides = tuple(map(size_of, value.shape)), tuple(map(size_of, value.stride()))
+        shape, strides = tuple(map(size_of, value.shape)), tuple(map(stride_of, value.stride()))
         if not isinstance(value, FakeTensor):
             return View(
                 Buffer(value.dtype, value.numel(), constant=value), value.dtype, shape, strides
@@ -227,7 +227,7 @@ class Recorder(TorchDispatchMode):
     def _new_buffer(self, tensor: Tensor) -> Buffer:
         _require_plain(tensor)
         storage = tensor.untyped_storage()
-        extent = zip(map(size_of, tensor.shape), map(size_of, tensor.stride()), strict=True)
+        extent = zip(map(size_of, tensor.shape), map(stride_of, tensor.stride()), strict=True)
         last = sum((size - 1) * stride for size, stride in extent) + size_of(
             tensor.storage_offset()
         )

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
-from bitlathe.compat.dynamo import FloorDiv, PythonPrinter
+from bitlathe.compat.dynamo import FloorDiv, Max, PythonPrinter
 
 Size: TypeAlias = Any  # int or sympy.Expr; expanded, so that equal sizes compare equal
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -19,6 +19,20 @@ def size_of(value: Any) -> Size:
     if isinstance(value, torch.SymInt):
         value = value.node.expr
     return value if isinstance(value, int) else _expanded(value)
+
+
+def stride_of(value: Any) -> Size:
+    """torch counts an empty axis as one element, which would hide that a tensor is dense."""
+    stride = size_of(value)
+    return stride if isinstance(stride, int) else _without_maxima(stride)
+
+
+@lru_cache(maxsize=4096)
+def _without_maxima(stride: sympy.Expr) -> Size:
+    def is_clamp(x: Any) -> bool:
+        return isinstance(x, Max | sympy.Max) and len(x.args) == 2 and x.args[0] == 1
+
+    return _expanded(stride.replace(is_clamp, lambda x: x.args[1]))
 
 
 @lru_cache(maxsize=4096)

@@ -1,23 +1,28 @@
-"""The two kinds of stage in a plan: a stretch of native steps, and an operator left to PyTorch."""
+"""The two kinds of stage in a plan: a segment of native steps, and an operator left to PyTorch."""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bitlathe.compat.torch import alias, tree_leaves
 from bitlathe.dispatch import Choice
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.names import dtype_name
-from bitlathe.graph.memory import Frame, Memory
-from bitlathe.graph.nodes import Call, views_in
+from bitlathe.graph.memory import SCRATCH, Frame, Memory
+from bitlathe.graph.nodes import Call, Convolve, views_in
+from bitlathe.graph.steps import convolution_steps
 from bitlathe.graph.views import FAULT
+from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.fused.control import Series
-from bitlathe.kernels.steps import Code, Slot, Step, link, named
+from bitlathe.kernels.steps import Code, Scratch, Slot, Step, named, program_of
 
+_KEPT_SIZES = 64  # of pictures, for which a segment keeps its argument blocks
 _FETCHED_AHEAD = 32 << 10  # bytes of weights; about what arrives while a series runs
 
 
@@ -25,30 +30,89 @@ class OutOfRangeError(IndexError, RuntimeError):
     """torch's operators raise one or the other."""
 
 
-class Stretch:
-    """Steps that run as one native call, in one parallel region."""
+class _Blocks(NamedTuple):
+    """The argument blocks of some steps. Each slot is a constant plus two entries of the table."""
 
-    def __init__(self, steps: Sequence[Step], memory: Memory, target: Target) -> None:
+    steps: Sequence[Step]
+    terms: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], memory: Memory) -> "_Blocks":
+        slots = (slot for step in steps for slot in step.slots)
+        return cls(steps, np.array([*map(memory.terms, slots)], np.int64))
+
+
+class _Linked:
+    """Steps that are ready to run."""
+
+    def __init__(self, parts: Sequence[_Blocks], target: Target) -> None:
+        steps = [step for part in parts for step in part.steps]
         self.is_small = all(step.is_small for step in steps)
-        self.may_fault = any(x.buffer is FAULT.buffer for x in views_in([s.slots for s in steps]))
         summary = f"{len(steps)} steps in one native call"
         self.choices = [Choice("plan", "plan.native", target.name, summary)]
         self.choices += [choice for step in steps for choice in step.choices]
+        late = [slot for step in steps for slot in step.slots if isinstance(slot, Scratch)]
+        self.thread_bytes = max((each.thread_bytes for each in late), default=0)
 
-        self.program, slots = link(_with_series(steps, target))
-        # Each slot is a constant plus two entries of the call's table.
-        terms = np.array([memory.terms(slot) for slot in slots], np.int64)
+        self.program, terms = program_of(steps), np.concatenate([part.terms for part in parts])
         self.constants = terms[:, 0].copy()
         self.patched = np.flatnonzero(terms[:, 1:].any(axis=1))
         self.sizes, self.addresses = (terms[self.patched, column] for column in (1, 2))
 
     def __call__(self, frame: Frame) -> None:
         block, table = self.constants.copy(), frame.table
+        if self.thread_bytes:
+            _, table[SCRATCH], _owner = scratch(frame.threads * self.thread_bytes)
         block[self.patched] += table[self.sizes] + table[self.addresses]
         self.program(block.tobytes(), 1 if self.is_small else frame.threads)
-        if self.may_fault and frame.arena.fault[0]:
+
+
+class NativeSegment:
+    """Steps that run as one native call, in one parallel region.
+
+    Convolutions whose sizes vary stay nodes. For each new set of sizes they alone are laid out
+    again, which neither traces nor compiles.
+    """
+
+    def __init__(self, work: Sequence[Step | Convolve], memory: Memory, target: Target) -> None:
+        self._memory, self._target = memory, target
+        self._parts: list[_Blocks | Convolve] = []
+        for is_step, run in groupby(work, lambda item: isinstance(item, Step)):
+            items: list[Any] = list(run)
+            self._parts += [_Blocks.of(_with_series(items, target), memory)] if is_step else items
+        late = [part for part in self._parts if isinstance(part, Convolve)]
+        for view in views_in(late):
+            memory.terms(view)  # so that each call works out its offset
+        self._shapes = memory.listed(tuple(node.x.shape for node in late))
+        self._linked: dict[Any, _Linked] = {}
+        slots = [item.slots for item in work if isinstance(item, Step)]
+        self._may_fault = any(view.buffer is FAULT.buffer for view in views_in(slots))
+        if not late:
+            self._link(())
+
+    def choices(self, frame: Frame) -> list[Choice]:
+        return self._link(frame.geometries[self._shapes]).choices
+
+    def __call__(self, frame: Frame) -> None:
+        shapes = frame.geometries[self._shapes]
+        (self._linked.get(shapes) or self._link(shapes))(frame)
+        if self._may_fault and frame.arena.fault[0]:
             _, number, rows, *_ = frame.arena.fault
             raise OutOfRangeError(f"index {number} is out of range for a table of {rows} rows")
+
+    def _link(self, shapes: tuple[tuple[int, ...], ...]) -> _Linked:
+        if (linked := self._linked.get(shapes)) is None:
+            each = iter(shapes)
+            parts = [
+                _Blocks.of(convolution_steps(part, next(each)), self._memory)
+                if isinstance(part, Convolve)
+                else part
+                for part in self._parts
+            ]
+            if len(self._linked) >= _KEPT_SIZES:
+                self._linked.clear()
+            linked = self._linked[shapes] = _Linked(parts, self._target)
+        return linked
 
 
 def _with_series(steps: Sequence[Step], target: Target) -> list[Step]:
@@ -67,7 +131,8 @@ def _with_series(steps: Sequence[Step], target: Target) -> list[Step]:
         starts = accumulate((len(step.slots) for step in run), initial=len(head) + 2 * len(run))
         entries = [n for step, start in zip(run, starts, strict=False) for n in (step.code, start)]
         blocks: list[Slot] = [slot for step in run for slot in step.slots]
-        joined.append(Step(Code(target.name, Series()), head + entries + blocks))
+        choices = [choice for step in run for choice in step.choices]
+        joined.append(Step(Code(target.name, Series()), head + entries + blocks, choices, True))
     return joined
 
 
@@ -85,7 +150,10 @@ class Fallback:
         ]
         views = views_in((call.args, call.kwargs))
         problem = ", ".join(f"{dtype_name(view.dtype)}{list(view.shape)}" for view in views)
-        self.choices = [Choice(str(call.op), "pytorch", REFERENCE, problem, {"fused": call.reason})]
+        self._choice = Choice(str(call.op), "pytorch", REFERENCE, problem, {"fused": call.reason})
+
+    def choices(self, _: Frame) -> list[Choice]:
+        return [self._choice]
 
     def __call__(self, frame: Frame) -> None:
         args = self.args(frame)

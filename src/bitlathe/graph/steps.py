@@ -1,6 +1,6 @@
 """From nodes to steps: a kernel, and the slots of its argument block."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import Any
@@ -10,7 +10,17 @@ import torch
 from bitlathe.dispatch import Choice
 from bitlathe.formats.pages import PAGE, HeadLayout
 from bitlathe.formats.panels import BLOCK, Panels
-from bitlathe.graph.nodes import Attend, Convolve, Invoke, Linear, Lookup, Loop, Node, Pool
+from bitlathe.graph.nodes import (
+    Attend,
+    Convolve,
+    Invoke,
+    Linear,
+    Lookup,
+    Loop,
+    Multiply,
+    Node,
+    Pool,
+)
 from bitlathe.graph.sizes import THREADS, Size, at_most, product, rounded_up, size_of
 from bitlathe.graph.views import COUNTER, View
 from bitlathe.jit.targets import TARGETS
@@ -126,17 +136,44 @@ def _linear(node: Linear) -> list[Step]:
 
 
 @steps_for.register
-def _convolve(node: Convolve) -> list[Step]:
+def _multiply(node: Multiply) -> list[Step]:
     (out,), (epilogue, operands) = node.out, with_operands(node.epilogue)
-    problem = replace(node.problem, dtype=node.x.dtype, out_dtype=out.dtype)
-    choice, generator = fused.CONV.choose(problem)
+    instances, rows, columns = node.x.shape
+    kernel = linear.Linear(
+        node.arithmetic, node.x.dtype, epilogue, node.source, at_most(rows, FEW_ROWS), by_bands=True
+    )
+    x, weights = (MatrixSlots(m, *m.strides[1:], m.strides[0]) for m in (node.x, node.weights))
+    result, *matrices = (
+        MatrixSlots(m, *m.strides, product((rows, m.strides[0]))) for m in (out, *operands)
+    )
+    layers, target = [linear.Layer(weights, out.shape[1], result)], TARGETS[node.choice.target]
+    step = kernel.step(target, x, rows, columns, layers, matrices, instances)
+    choice = with_epilogue(node.choice, epilogue)
+    return [replace(step, slots=[*map(_placed, step.slots)], choices=[choice], streams=None)]
+
+
+@steps_for.register
+def _convolve(node: Convolve) -> list[Step]:
+    steps = convolution_steps(node, node.x.shape)
+    return [replace(step, slots=[*map(_placed, step.slots)]) for step in steps]
+
+
+def is_late(node: Node) -> bool:
+    """Whether its steps must wait for a call's sizes: a convolution is cut into boxes by them."""
+    return isinstance(node, Convolve) and not all(isinstance(n, int) for n in node.x.shape)
+
+
+def convolution_steps(node: Convolve, shape: Sequence[int]) -> list[Step]:
+    """For an input of this shape."""
+    (out,), (epilogue, operands), problem = node.out, with_operands(node.epilogue), node.problem
+    geometry = node.settings.geometry(shape, problem.geometry.inputs, problem.geometry.outputs)
+    problem = replace(problem, geometry=geometry, dtype=node.x.dtype, out_dtype=out.dtype)
+    choice, generator = (fused.FLOAT_CONV if problem.filter_dtype else fused.CONV).choose(problem)
     images = (x for x in epilogue.operands_read if operands[x.number - 1].strides[0] != 0)
     generator = replace(generator, epilogue=ConvEpilogue(epilogue, frozenset(images)))  # type: ignore[type-var]
-    addresses = Addresses(node.x, node.weight.packed, out, Table(operands), node.x_range)
-    target, batch = TARGETS[choice.target], node.x.shape[0]
-    first, *rest = conv_steps(generator, target, problem.geometry, addresses, batch)
-    steps = [replace(first, choices=[with_epilogue(choice, epilogue)]), *rest]
-    return [replace(step, slots=[*map(_placed, step.slots)]) for step in steps]
+    addresses = Addresses(node.x, node.weight, out, Table(operands), node.x_range)
+    first, *rest = conv_steps(generator, TARGETS[choice.target], geometry, addresses)
+    return [replace(first, choices=[with_epilogue(choice, epilogue)]), *rest]
 
 
 def with_epilogue(choice: Choice, epilogue: Expression, *notes: str) -> Choice:

@@ -74,12 +74,10 @@ def named(arguments: Arguments, **slots: Slot) -> list[Slot]:
     return [slots[name] for name in arguments.names]
 
 
-def link(steps: Sequence[Step]) -> tuple[Program, list[Slot]]:
-    """Compile the steps into one program. Returns it and the slots of all of its blocks."""
+def program_of(steps: Sequence[Step]) -> Program:
+    """Compile the steps into one program, whose argument blocks follow one another."""
     starts = accumulate((len(step.slots) * I64.size for step in steps), initial=0)
-    program = Program(zip((address_of(step.code) for step in steps), starts, strict=False))
-    slots = (slot for step in steps for slot in step.slots)
-    return program, [address_of(slot) if isinstance(slot, Code) else slot for slot in slots]
+    return Program(zip((address_of(step.code) for step in steps), starts, strict=False))
 
 
 class Argument(NamedTuple):
@@ -93,7 +91,8 @@ class NativeCall:
     """Steps that are ready to run. Call it with an integer, often an address, for each argument."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._program, slots = link(steps)
+        self._program, slots = program_of(steps), [slot for step in steps for slot in step.slots]
+        slots = [address_of(slot) if isinstance(slot, Code) else slot for slot in slots]
         self._is_small = all(step.is_small for step in steps)
         wanted = [slot for slot in slots if isinstance(slot, Scratch)] or [Scratch(0)]
         self._thread_bytes = max(each.thread_bytes for each in wanted)

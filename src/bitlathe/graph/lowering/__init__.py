@@ -2,13 +2,33 @@
 
 from dataclasses import replace
 
-from bitlathe.graph.lowering import images, indexing, layers, norms, pointwise, reductions, scans
+from bitlathe.graph.lowering import (
+    convolutions,
+    images,
+    indexing,
+    layers,
+    norms,
+    pointwise,
+    products,
+    reductions,
+    scans,
+)
 from bitlathe.graph.lowering.rule import DeclinedError, Rule, name_of, require_served
 from bitlathe.graph.nodes import Call, Graph, Node
 
 RULES: dict[str, Rule] = {
     name: rule
-    for module in (pointwise, reductions, indexing, scans, norms, layers, images)
+    for module in (
+        pointwise,
+        reductions,
+        indexing,
+        scans,
+        norms,
+        layers,
+        products,
+        images,
+        convolutions,
+    )
     for name, rule in module.RULES.items()
 }
 

@@ -1,15 +1,12 @@
-"""Convolutions, pooling and padding, whose images are channels-last."""
+"""Pooling and padding, whose images are channels-last."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from bitlathe.compat.torch import tree_leaves
-from bitlathe.formats.canonical import Header
-from bitlathe.formats.panels import Panels, extra_offset
+import torch
+
 from bitlathe.graph.lowering import reductions
-from bitlathe.graph.lowering.layers import dense_bias, weight_of
-from bitlathe.graph.lowering.pointwise import F32
+from bitlathe.graph.lowering.indexing import clamped, picked
 from bitlathe.graph.lowering.rule import (
     Rule,
     copied,
@@ -17,73 +14,33 @@ from bitlathe.graph.lowering.rule import (
     operand,
     other_results,
     pointwise_loop,
+    positions,
     require,
     result_of,
 )
-from bitlathe.graph.nodes import Call, Convolve, Node, Pool, Weight
-from bitlathe.graph.sizes import product
+from bitlathe.graph.nodes import Call, Node, Pool
+from bitlathe.graph.sizes import quotient
 from bitlathe.graph.views import View
-from bitlathe.kernels.cpu.conv.narrow import is_narrow
-from bitlathe.kernels.expressions import Totals, load
-from bitlathe.kernels.problems.conv import ConvProblem
-from bitlathe.kernels.tables.conv import settle_conv_route
-from bitlathe.ops._conv_settings import Settings
-from bitlathe.ops._convolution import _settings
+from bitlathe.kernels.expressions import apply, constant, load, where
 
 
 def channels_last(x: View, nodes: list[Node]) -> View:
     """`x` itself if it lies that way, or else a copy."""
-    dense = _new_image(x)
+    dense = new_image(x)
     return x if lie_alike(x, dense) else copied(x, dense, nodes)
 
 
-def _new_image(like: View) -> View:
+def new_image(like: View) -> View:
     batch, channels, *space = like.shape
     last = len(like.shape) - 1
     return View.new(like.dtype, (batch, *space, channels)).arranged([0, last, *range(1, last)])
-
-
-def _convolution(
-    call: Call, x: View, packed: View, bias: View | None, description: str, *settings: Any
-) -> list[Node]:
-    weight, out, nodes = weight_of(packed, description), result_of(call), list[Node]()
-    require(lie_alike(out, _new_image(out)), "it is not channels-last")
-    require(x.dtype.is_floating_point, "its kernel is for floats")
-    sizes = (*x.shape[1:], *tree_leaves(settings))
-    require(all(isinstance(size, int) for size in sizes), "its sizes vary from call to call")
-    is_planar = not lie_alike(x, _new_image(x)) and lie_alike(x, View.new(x.dtype, x.shape))
-    problem = _problem(x, weight.header, _settings(*settings), is_planar)
-    is_decoded = is_narrow(problem.geometry) and problem.weights.is_refined
-    require(not is_decoded, "its filter is decoded for each call")
-    x, channels = x if is_planar else channels_last(x, nodes), out.shape[1]
-    shape = product((out.shape[0], *out.shape[2:])), channels
-    matrix, totals = replace(out, shape=shape, strides=(channels, 1)), load(Totals())
-    if (bias := dense_bias(bias, x.dtype, nodes)) is not None:
-        totals += operand(bias, shape, F32)
-    x_range = _input_range(weight) if problem.takes_codes else None
-    return [*nodes, Convolve((matrix,), totals.to(out.dtype), x, weight, x_range, problem)]
-
-
-def _problem(x: View, header: Header, settings: Settings, is_planar: bool) -> ConvProblem:
-    (outputs, columns), name, (batch, *sample) = header.shape, header.scheme.matmul, x.shape
-    inputs, shape = columns // product(settings.taps), (batch if type(batch) is int else 1, *sample)
-    geometry = settings.geometry(shape, inputs, outputs // settings.groups)
-    route = settle_conv_route(name, header.format, "cpu", geometry)
-    problem = ConvProblem(geometry, header.format, route, name == "auto", x.dtype, "cpu", True)
-    return replace(problem, channels_last=False, hybrid=True) if is_planar else problem
-
-
-def _input_range(weight: Weight) -> View:
-    layout, packed = Panels(weight.header.format, weight.header.shape), weight.packed
-    start = packed.offset + layout.extras_start + extra_offset(layout.extras, "input_range")
-    return View(packed.buffer, F32, (2,), (1,), start // F32.itemsize)
 
 
 def _pool(call: Call, x: View, sizes: Sequence[Sequence[int]], *kind: bool) -> list[Node]:
     require(len(x.shape) == 4 and x.dtype.is_floating_point, "its kernel is for batches of floats")
     taps, stride, padding = ((*pair, *pair)[:2] for pair in sizes)
     out, nodes = result_of(call), list[Node]()
-    x, image = channels_last(x, nodes), _new_image(out)
+    x, image = channels_last(x, nodes), new_image(out)
     if lie_alike(out, image):
         return [*nodes, Pool(out, x, taps, stride or taps, padding, *kind)]
     nodes.append(Pool(image, x, taps, stride or taps, padding, *kind))
@@ -105,7 +62,7 @@ def _average_pool(call: Call, x: View, *settings: Any) -> list[Node]:
 def _mean(call: Call, x: View, *settings: Any) -> list[Node]:
     """Over a channels-last image it is a pooling, whose lanes are channels."""
     out, axes = result_of(call), call.arguments().get("dim") or ()
-    is_image = len(x.shape) == 4 and x.strides[1] == 1 and lie_alike(x, _new_image(x))
+    is_image = len(x.shape) == 4 and x.strides[1] == 1 and lie_alike(x, new_image(x))
     is_dense = out.dtype == x.dtype and lie_alike(out, View.new(out.dtype, out.shape))
     if not (is_image and is_dense and x.elements != 0 and {n % 4 for n in axes} == {2, 3}):
         return reductions.RULES["mean"](call, x, *settings)
@@ -115,7 +72,8 @@ def _mean(call: Call, x: View, *settings: Any) -> list[Node]:
 
 def _pad(call: Call, x: View, edges: Sequence[Any], value: Any) -> list[Node]:
     """Each axis's two borders, then what is left within them."""
-    require(all(type(edge) is int and edge >= 0 for edge in edges), "it crops, or its edges vary")
+    if not all(type(edge) is int and edge >= 0 for edge in edges):
+        return _pad_by_any(result_of(call), x, edges, value)
     within, parts = result_of(call), list[tuple[View, Any]]()
     for number, (before, after) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
         axis = len(x.shape) - 1 - number
@@ -129,10 +87,29 @@ def _pad(call: Call, x: View, edges: Sequence[Any], value: Any) -> list[Node]:
     ]
 
 
+def _pad_by_any(out: View, x: View, edges: Sequence[Any], value: Any) -> list[Node]:
+    """For edges that crop, or that vary from call to call."""
+    require(x.elements != 0, "it pads nothing")
+    indices, is_inside = {}, constant(True, torch.bool)
+    for number, before in enumerate(edges[::2]):
+        axis = len(x.shape) - 1 - number
+        place = positions(out.shape, axis, -before)
+        indices[axis] = clamped(place, operand(x.shape[axis], out.shape, torch.int64) - 1)
+        is_inside = apply("and", is_inside, apply("eq", place, indices[axis]))
+    inside = picked(x, out.shape, indices)
+    return [pointwise_loop(out, where(is_inside, inside, operand(value, out.shape, out.dtype)))]
+
+
+def _adaptive_pool(call: Call, x: View, counts: Sequence[Any]) -> list[Node]:
+    taps = [quotient(size, count) for size, count in zip(x.shape[-2:], counts, strict=True)]
+    require(None not in taps, "its windows differ in size")
+    return _pool(call, x, (taps, taps, (0, 0)), True, False)
+
+
 RULES: dict[str, Rule] = {
-    "bitlathe::convolution": _convolution,
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _average_pool,
+    "_adaptive_avg_pool2d": _adaptive_pool,
     "mean": _mean,
     "constant_pad_nd": _pad,
 }

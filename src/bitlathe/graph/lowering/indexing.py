@@ -39,14 +39,17 @@ def index_of(
 
 
 def picked(
-    x: View, out: View, indices: Mapping[int, Expression], places: Sequence[int] | None = None
-) -> Node:
-    """`out` from `x`, with some axes of `x` indexed. The others go to these axes of `out`."""
+    x: View,
+    shape: Sequence[Size],
+    indices: Mapping[int, Expression],
+    places: Sequence[int] | None = None,
+) -> Expression:
+    """`x` with some axes indexed. The others go to these `places` in `shape`, or keep their own."""
     others = [axis for axis in range(len(x.shape)) if axis not in indices]
     kept = dict(zip(others if places is None else places, others, strict=True))
-    strides = [x.strides[kept[axis]] if axis in kept else 0 for axis in range(len(out.shape))]
-    steps = (index * operand(x.strides[axis], out.shape, I64) for axis, index in indices.items())
-    return pointwise_loop(out, gather(load(x.base(out.shape, strides)), reduce(add, steps)))
+    strides = [x.strides[kept[axis]] if axis in kept else 0 for axis in range(len(shape))]
+    steps = (index * operand(x.strides[axis], shape, I64) for axis, index in indices.items())
+    return gather(load(x.base(shape, strides)), reduce(add, steps))
 
 
 def _index(call: Call, x: View, indices: Sequence[View | None], wraps: bool = True) -> list[Node]:
@@ -61,7 +64,7 @@ def _index(call: Call, x: View, indices: Sequence[View | None], wraps: bool = Tr
             each = each.inserted(len(each.shape), 1)
         expressions[axis] = index_of(each, out.shape, x.shape[axis], wraps=wraps)
     places = [axis for axis in range(len(out.shape)) if not first <= axis < first + rank]
-    return [picked(x, out, expressions, places)]
+    return [pointwise_loop(out, picked(x, out.shape, expressions, places))]
 
 
 def _embedding(call: Call, table: View, indices: View, *_: Any) -> list[Node]:
@@ -77,25 +80,26 @@ def _index_select(call: Call, x: View, axis: int, indices: View) -> list[Node]:
 def _gather(call: Call, x: View, axis: int, indices: View, *_: Any) -> list[Node]:
     require(len(x.shape) == len(indices.shape) > 0, "it has no axis")
     out, axis = result_of(call), axis % len(x.shape)
-    return [picked(x, out, {axis: index_of(indices, out.shape, x.shape[axis])})]
+    index = index_of(indices, out.shape, x.shape[axis])
+    return [pointwise_loop(out, picked(x, out.shape, {axis: index}))]
 
 
 def _reflected(place: Expression, last: Expression) -> Expression:
     return last - apply("abs", last - apply("abs", place))
 
 
-def _replicated(place: Expression, last: Expression) -> Expression:
+def clamped(place: Expression, last: Expression) -> Expression:
     return apply("minimum", apply("maximum", place, 0), last)
 
 
 def _pad(fold: Any, call: Call, x: View, edges: Sequence[Size]) -> list[Node]:
-    """Replicating last keeps a reflection within the tensor, however wide the edges are."""
+    """Clamping keeps a reflection within the tensor, however wide the edges are."""
     out, indices = result_of(call), {}
     for number, before in enumerate(edges[::2]):
         axis = len(x.shape) - 1 - number
         last = operand(size_of(x.shape[axis] - 1), out.shape, I64)
-        indices[axis] = _replicated(fold(positions(out.shape, axis, -before), last), last)
-    return [picked(x, out, indices)]
+        indices[axis] = clamped(fold(positions(out.shape, axis, -before), last), last)
+    return [pointwise_loop(out, picked(x, out.shape, indices))]
 
 
 def _roll(call: Call, x: View, shifts: Sequence[Size], axes: Sequence[int]) -> list[Node]:
@@ -104,7 +108,7 @@ def _roll(call: Call, x: View, shifts: Sequence[Size], axes: Sequence[int]) -> l
     for shift, axis in zip(shifts, (n % len(x.shape) for n in axes), strict=True):
         place, size = positions(out.shape, axis, -shift), operand(x.shape[axis], out.shape, I64)
         indices[axis] = place - floor_quotient(place, size) * size
-    return [picked(x, out, indices)]
+    return [pointwise_loop(out, picked(x, out.shape, indices))]
 
 
 def _flip(call: Call, x: View, axes: Sequence[int]) -> list[Node]:

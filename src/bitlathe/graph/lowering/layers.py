@@ -80,6 +80,20 @@ def _embedding(call: Call, indices: View, packed: View, description: str) -> lis
     return [check, Lookup(result_of(call), numbers, weight)]
 
 
+def decoded(weight: Weight, out: View, nodes: list[Node]) -> View:
+    """All rows of the weight, looked up into `out`."""
+    rows = weight.header.shape[:1]
+    numbers = copied(View.counting(0, rows, [1]), View.new(torch.int64, rows), nodes)
+    nodes.append(Lookup(out, numbers, weight))
+    return out
+
+
+def _dequantize(call: Call, packed: View, description: str, _: torch.dtype) -> list[Node]:
+    nodes: list[Node] = []
+    decoded(weight_of(packed, description), result_of(call), nodes)
+    return nodes
+
+
 def _attention(call: Call, query: View, key: View, value: View, *options: Any) -> list[Node]:
     dropout, causal, mask, scale = options
     out, tensors = result_of(call), (query, key, value)
@@ -125,6 +139,7 @@ def _mask_rows(mask: View | None, query: View, keys: Any, nodes: list[Node]) -> 
 RULES: dict[str, Rule] = {
     "bitlathe::linear": _linear,
     "bitlathe::embedding": _embedding,
+    "bitlathe::dequantize": _dequantize,
     "bitlathe::cached_attention": _cached_attention,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
 }

@@ -216,6 +216,7 @@ def _cat(call: Call, pieces: tuple[View, ...], axis: int) -> list[Node]:
 
 
 _ZEROS = ("zero", "zeros", "zeros_like", "new_zeros")
+_EMPTIES = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
 _SOURCES = {  # which argument is copied
     **dict.fromkeys(("_to_copy", "clone", "scalar_tensor", "prims::convert_element_type"), 0),
     **dict.fromkeys(("copy", "fill", "full", "full_like"), 1),
@@ -229,7 +230,7 @@ RULES: dict[str, Rule] = {
     **{f"logical_{op}": partial(_bits, op, True) for op in _OF_BITS},
     **{op: partial(_comparison, op) for op in COMPARISONS},
     **{name: partial(_copy_argument, index) for name, index in _SOURCES.items()},
-    **dict.fromkeys((*_ZEROS, "empty", "empty_like", "new_empty"), lambda call, *_: _copy(call, 0)),
+    **dict.fromkeys(_ZEROS + _EMPTIES, lambda call, *_: _copy(call, 0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda call, *_: _copy(call, 1)),
     **{name: partial(_test, formula) for name, formula in _TESTS.items()},
     "div": _divide,

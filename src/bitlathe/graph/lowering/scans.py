@@ -62,7 +62,9 @@ def _ranked(x: View, axis: int, descending: bool, values: View | None, places: V
     kernel = Ranking(x.dtype, descending)
     nodes.append(invoke(kernel, (order, scratch), 8 * x.elements, **slots, **_counts(x, axis)))
     nodes.append(pointwise_loop(places, load(order)))
-    return [*nodes, picked(rows, values, {axis: load(order)})] if values else nodes
+    if values is not None:
+        nodes.append(pointwise_loop(values, picked(rows, values.shape, {axis: load(order)})))
+    return nodes
 
 
 def _sort(call: Call, x: View, *settings: Any) -> list[Node]:

@@ -32,6 +32,7 @@ class ConvProblem:
     # Within a compiled plan the two images may differ, and either may be int8 codes.
     out_dtype: torch.dtype | None = None
     hybrid: bool = False  # the output is channels-last although the input is not
+    filter_dtype: torch.dtype | None = None  # if the filter is a plain matrix of floats
 
     @property
     def takes_codes(self) -> bool:
@@ -45,9 +46,10 @@ class ConvProblem:
 
     def __str__(self) -> str:
         result = f" into {dtype_name(self.out_dtype)}" if self.out_dtype else ""
+        weights = dtype_name(self.filter_dtype) if self.filter_dtype else self.weights
         return (
             f"{self.geometry}, {'hybrid, ' * self.hybrid}{dtype_name(self.dtype)}{result} "
-            f"x {self.weights}, route {self.route.name}, on {self.device}"
+            f"x {weights}, route {self.route.name}, on {self.device}"
         )
 
 

@@ -19,7 +19,15 @@ from bitlathe.kernels.cpu.conv.narrow import Narrow, is_narrow
 from bitlathe.kernels.cpu.conv.output import UNCHANGED, ConvEpilogue
 from bitlathe.kernels.cpu.conv.patches import Patches
 from bitlathe.kernels.cpu.conv.winograd import Winograd
-from bitlathe.kernels.cpu.products import BOUNDED_BYTES, WORDS, Arithmetic, Product, products_of
+from bitlathe.kernels.cpu.products import (
+    BOUNDED_BYTES,
+    FLOATS,
+    WORDS,
+    Arithmetic,
+    Product,
+    products_of,
+)
+from bitlathe.kernels.cpu.sources import Strided, plain_arithmetic
 from bitlathe.kernels.expressions import Operand, Totals, load
 from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.problems.conv import Conv2dProblem, ConvKernel, ConvProblem
@@ -141,6 +149,21 @@ def generators() -> Iterator[Candidate[ConvProblem, Generator]]:
         ]
         for name, generator, requirement in kernels:
             yield Candidate(f"conv.{name}.{target.name}", generator, [requirement], target)
+
+
+def float_generators() -> Iterator[Candidate[ConvProblem, Generator]]:
+    """For a filter that is not quantized. Only plans need these: eagerly, torch convolves."""
+
+    def narrow(problem: ConvProblem) -> Narrow:
+        return replace(_narrow(problem), weights=None)
+
+    def patches(problem: ConvProblem) -> Patches:
+        source, grouped = Strided(TYPE_OF[problem.dtype]), problem.geometry.groups > 1
+        return Patches(plain_arithmetic(FLOATS), _images(problem), grouped, source=source)
+
+    for name, target in TARGETS.items():
+        yield Candidate(f"conv.narrow.{name}", narrow, [NarrowGroups()], target)
+        yield Candidate(f"conv.patches.{FLOATS.name}.{name}", patches, target=target)
 
 
 def _generated() -> Iterator[Candidate[ConvProblem, ConvKernel]]:

@@ -1,10 +1,16 @@
 """The candidates for the steps of a compiled plan. Their reference is the model run eagerly."""
 
+from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from bitlathe.dispatch import Candidate, Table
+from bitlathe.formats.names import dtype_name
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu.conv.binding import Generator
+from bitlathe.kernels.cpu.products import FLOATS, Arithmetic
+from bitlathe.kernels.cpu.sources import plain_arithmetic
 from bitlathe.kernels.problems.conv import ConvProblem
 from bitlathe.kernels.steps import Code, Kernel
 from bitlathe.kernels.tables import conv
@@ -23,3 +29,23 @@ def _on_every_target(op: str) -> Table[Kernel, Code]:
 LOOP, POOLING, REDUCTION = map(_on_every_target, ("loop", "pooling", "reduction"))
 
 CONV: Table[ConvProblem, Generator] = Table("conv", list(conv.generators()))
+FLOAT_CONV: Table[ConvProblem, Generator] = Table("conv", list(conv.float_generators()))
+
+
+@dataclass(frozen=True)
+class PlainProduct:
+    """Of two matrices of floats."""
+
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} x {dtype_name(self.dtype)}"
+
+
+PLAIN_PRODUCT: Table[PlainProduct, Arithmetic] = Table(
+    "matmul",
+    [
+        Candidate(f"matmul.{FLOATS.name}.{name}", lambda _: plain_arithmetic(FLOATS), target=target)
+        for name, target in TARGETS.items()
+    ],
+)

@@ -26,24 +26,19 @@ class Generator(Kernel, Protocol):
 
 
 def conv_steps(
-    kernel: Generator, target: Target, geometry: Geometry, addresses: Addresses, batch: Slot
+    kernel: Generator, target: Target, geometry: Geometry, addresses: Addresses
 ) -> list[Step]:
-    """If the geometry is that of one sample, `batch` may be any number, even a symbol."""
-    steps, is_batch_given = [], batch == geometry.batch
-    work = math.prod(geometry.output_shape) * geometry.columns
-    for tiling, width, own in kernel.launches(target, geometry):
-        common, (samples, *space) = tiling.common(width), tiling.axes()
-        if not is_batch_given:
-            common = common._replace(elements=batch * common.elements)
-            samples = samples._replace(size=batch, count=batch, boxes=batch)
-        slots = laid_out(addresses, common, samples, *space, own)
-        is_small = is_batch_given and work <= WORTH_SHARING
-        steps.append(Step(Code(target.name, kernel), slots, is_small=is_small, claims=True))
-    return steps
+    code = Code(target.name, kernel)
+    is_small = math.prod(geometry.output_shape) * geometry.columns <= WORTH_SHARING
+    blocks = (
+        laid_out(addresses, tiling.common(width), *tiling.axes(), own)
+        for tiling, width, own in kernel.launches(target, geometry)
+    )
+    return [Step(code, slots, is_small=is_small, claims=True) for slots in blocks]
 
 
 def native_call(kernel: Generator, target: Target, geometry: Geometry, operands: int) -> NativeCall:
     """It takes `x`, the weight, `out`, and then that many operands of the epilogue."""
     x, weight, out, *rest = map(Argument, range(3 + operands))
     addresses = Addresses(x, weight, out, Table(rest))
-    return NativeCall(conv_steps(kernel, target, geometry, addresses, geometry.batch))
+    return NativeCall(conv_steps(kernel, target, geometry, addresses))

@@ -30,7 +30,9 @@ from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import BAND_ROWS, Matmul, Put, thread_scratch_bytes
 from bitlathe.kernels.cpu.products import Arithmetic
-from bitlathe.kernels.cpu.sources import PackedStripe
+from bitlathe.kernels.cpu.sources import PackedStripe, Strided
+from bitlathe.kernels.cpu.sources.source import WeightStripe
+from bitlathe.kernels.cpu.strided_matrix import StridedMatrix
 from bitlathe.kernels.problems.geometry import Geometry, Sweep, phases
 from bitlathe.kernels.steps import Slot
 
@@ -62,6 +64,7 @@ class Patches:
     # others, and with this set, whole blocks of those zeros are left out.
     skips_zeros: bool = False
     epilogue: ConvEpilogue = UNCHANGED
+    source: Strided | None = None  # if the filter is a dense matrix of floats, and not packed
 
     def generate(self, v: Builder) -> None:
         frame = Frame(v, _Slots, self.images.blocks)
@@ -97,7 +100,7 @@ class Patches:
 
             def matmul(rows: EncodedRows, count: Value, put: Put) -> Matmul:
                 own = _from_lane(v, first - number * width, put) if self.grouped else put
-                filters = PackedStripe(self.arithmetic, weights, number * width)
+                filters = self._stripe(weights, number * width)
                 return Matmul(v, rows, count, filters, own, frame.memory(frame.own.matmul, U8))
 
             with v.when(first < stop):
@@ -109,6 +112,13 @@ class Patches:
                 with stripe.writing(self.epilogue) as put:
                     count, put = piece.box.rows, _fetching_next_box(piece, pixels, put)
                     matmul(rows, count, put).stage()
+
+    def _stripe(self, weights: PackedMatrix, first: Value) -> WeightStripe:
+        if self.source is None:
+            return PackedStripe(self.arithmetic, weights, first)
+        start, one = weights.start.view(self.source.type), first.builder.index(1)
+        plain = StridedMatrix(start, weights.rows, weights.columns, weights.columns, one)
+        return self.source.stripe(self.arithmetic, plain, first)
 
     @property
     def _needs_compensation(self) -> bool:
