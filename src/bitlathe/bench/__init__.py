@@ -1,1 +1,1 @@
-"""Private. Measuring speed and accuracy: the harness, the metrics and the benchmark suites."""
+"""Measuring speed and accuracy: the harness, the metrics and the benchmark suites."""

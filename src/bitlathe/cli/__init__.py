@@ -1,4 +1,4 @@
-"""Private. The command line: each command parses, calls the library and prints."""
+"""The command line: each command parses its arguments, calls the library and prints."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Private. Choosing a kernel from a table of candidates, and saying why. Knows no operator."""
+"""Choosing a kernel from a table of candidates, and saying why. It knows no operator."""
 
 from bitlathe.dispatch.explanation import RECORDING, Choice, Explanation, explain, record
 from bitlathe.dispatch.isa import ISA_LIMIT, best_target, limit_isa

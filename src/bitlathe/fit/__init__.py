@@ -1,1 +1,1 @@
-"""Private. Choosing codes and scales."""
+"""Choosing the codes, scales and offsets that stand for a float weight with the least error."""

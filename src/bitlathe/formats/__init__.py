@@ -1,1 +1,1 @@
-"""Private. Number formats and memory layouts as data, with encode, decode, pack and unpack."""
+"""Number formats, routes and memory layouts as data, with encode, decode, pack and unpack."""

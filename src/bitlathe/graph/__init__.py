@@ -1,4 +1,4 @@
-"""Private. `compile`: from a model to native plans.
+"""`compile`: from a model to native plans.
 
     compiled   sends each call to a tracer: `direct` for a library's models, else Dynamo's `backend`
     recorder   runs the model on fake tensors, and lists its operators over strided `views`

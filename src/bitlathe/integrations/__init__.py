@@ -1,4 +1,4 @@
-"""Private. transformers and diffusers. Importing this imports neither."""
+"""Adapters for transformers, diffusers and their hub. Importing this imports neither library."""
 
 from bitlathe.graph.compiled import LIBRARIES as TRACED_LIBRARIES
 from bitlathe.integrations.decoding import TransformersDecoding

@@ -1,1 +1,5 @@
-"""Private. The vector builder, its targets, the kernel cache and launch. Knows no operator."""
+"""Turning Python generators into running machine code. It knows no operator.
+
+A generator writes LLVM IR through the vector `builder`, for one of `targets/`. `compiler` and
+`cache` make that machine code, and `launch` runs it on torch's threads.
+"""

@@ -1,1 +1,5 @@
-"""Private. `tables/` chooses among `gpu/`, `cpu/` and `reference/` for one of `problems/`."""
+"""The code behind each operator, and the choice among it.
+
+An operator states what it is asked in `problems/`. Its table in `tables/` then picks the best of
+`gpu/`, `cpu/` and `reference/`. `steps` and `expressions` describe generated code as data.
+"""

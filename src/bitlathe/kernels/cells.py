@@ -54,7 +54,9 @@ class Cell:
     kept: tuple[str, ...]  # what training saves of the forward pass
     # Each matrix's gradient, in runs of rows: (a gradient array, its gates, what it multiplies).
     outer_products: dict[str, tuple[tuple[str, range, str], ...]]
-    tame: bool = True  # whether `h` stays within +-1, and gates damp the errors in its product
+    bounded_state: bool = (
+        True  # whether `h` stays within +-1, and gates damp the errors in its product
+    )
 
     @cached_property
     def matrices(self) -> tuple[str, ...]:
@@ -109,7 +111,7 @@ def _vanilla(activation: str, derivative: str) -> Cell:
         backward=(Phase(backward), Phase(_hand_back, Times("a", "hh"))),
         kept=("n", "prior_h"),
         outer_products={"hh": (("a", range(1), "prior_h"),)},
-        tame=False,
+        bounded_state=False,
     )
 
 
@@ -236,7 +238,7 @@ _CELLS = (
             "hh": (("a", range(4), "prior_h"),),
             "hr": (("total_dh", range(1), "every_gated"),),
         },
-        tame=False,
+        bounded_state=False,
     ),
     Cell(
         "gru",  # linear before reset, as in torch

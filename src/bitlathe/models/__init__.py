@@ -1,1 +1,1 @@
-"""Private. Whole models: convert, report, checkpoints."""
+"""Whole models: converting their layers, calibrating, reporting, and saving and loading them."""

@@ -13,8 +13,8 @@ from bitlathe.dispatch import Choice, record
 from bitlathe.kernels.cells import Cell
 from bitlathe.kernels.problems.recurrent import (
     MIDDLE_CODE,
-    Layer,
-    Matrix,
+    LayerCall,
+    LayerMatrix,
     Outcome,
     QuantizedProduct,
     RecurrentKernel,
@@ -40,7 +40,7 @@ class Operands(NamedTuple):
     biases: Sequence[Tensor]  # of `ih` and `hh`, or none
     batch_sizes: Tensor | None  # as in a `PackedSequence`; None if every step has the whole batch
     reverse: bool
-    spare_input: bool = False  # as in `Layer`
+    spare_input: bool = False  # as in `LayerCall`
 
     def tensors(self) -> list[Tensor]:
         """Those that can have gradients, with a quantized weight's bytes in its place."""
@@ -95,24 +95,29 @@ def check(operands: Operands) -> None:
         require_device("input, a state or a parameter", tensor, device)
 
 
-def layer_of(operands: Operands, kinds: Sequence[QuantizedProduct | None] = ()) -> Layer:
+def layer_of(operands: Operands, kinds: Sequence[QuantizedProduct | None] = ()) -> LayerCall:
     _, x, states, weights, biases, batch_sizes, reverse, spare_input = operands
     matrices = []
     for weight, bias, kind in zip_longest(weights, biases, kinds):
         if isinstance(weight, QWeight):
             grid = _grid_and_compensation(weight) if kind and kind.inputs == "u8" else ()
-            matrices.append(Matrix(weight._buffer, bias, weight._layout, *grid))
+            matrices.append(LayerMatrix(weight._buffer, bias, weight._layout, *grid))
         else:
-            matrices.append(Matrix(weight, bias))
+            matrices.append(LayerMatrix(weight, bias))
     schedule = _schedule(x.shape[0], states[0].shape[0], batch_sizes)
-    return Layer(x, states, matrices, schedule, reverse, spare_input)
+    return LayerCall(x, states, matrices, schedule, reverse, spare_input)
 
 
 def prepare(operands: Operands, *, training: bool) -> Prepared:
     check(operands)
     cell, device = operands.cell, operands.x.device.type
     kinds = tuple(
-        settle_product(w.scheme.matmul, w._header.format, device, tame=name == "hh" and cell.tame)
+        settle_product(
+            w.scheme.matmul,
+            w._header.format,
+            device,
+            bounded_state=name == "hh" and cell.bounded_state,
+        )
         if isinstance(w, QWeight)
         else None
         for name, w in zip(cell.matrices, operands.weights, strict=True)

@@ -1,1 +1,1 @@
-"""Generators of CPU kernels."""
+"""Generators of CPU kernels. The files here make up the matmul; CONTRIBUTING.md maps them."""

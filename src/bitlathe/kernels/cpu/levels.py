@@ -3,6 +3,9 @@
 Integers only widen. Other codes of up to 4 bits go through byte shuffles, and so do wider ones
 whose levels lie on 16 ramps: codebooks, and floats with few exponents. Other floats are rebuilt
 by moving their fields into those of a float32.
+
+A *ramp* is a run of evenly spaced levels. A code's top 4 bits pick the ramp and its other bits
+count steps along it, so two tables of 16, the starts and the steps, give every level.
 """
 
 from collections.abc import Sequence
@@ -89,7 +92,17 @@ class Quad:
         return self.pair(column // 2).view(U32), 16 * (column % 2)
 
     def _minifloat(self, column: int, image: Image | None = None) -> Value:
-        """The level; or with an image, a float that rounds to its integer."""
+        """The level; or with an image, a float that rounds to its integer.
+
+        Take e4m3, whose bias is 7, and the code `0 0111 100`, which is 1.5:
+
+            top      0 0111 100 ...             the code, moved to the top of its lane
+            moved    0 00000111 100 0...        its fields, where a float32 has them
+            normal   0 01111111 100 0...        the exponent plus 120, which mends the bias: 1.5
+
+        The subnormal code `0 0000 100` comes out as 1.5 * 2**-7, with a leading 1 that it should
+        not have. Doubling that and taking off the smallest normal, 2**-6, leaves the true 2**-7.
+        """
         v, number, unit = self.low.builder, self.format.number, image.unit if image else 1.0
         assert isinstance(number, Float)
         fields, start = self._field(column)
@@ -138,6 +151,9 @@ class Quad:
     def _words_as_products(self) -> list[Value] | None:
         """A float is its significand times a signed power of two. Where both fit a byte, one byte
         product makes the word, in two thirds of the instructions that a general ramp takes.
+
+        The ramp 8, 10, 12, 14 is (4, 5, 6, 7) times 2. If it is ramp 3, its codes are 12 to 15, so
+        one table holds the lift from code to significand, -8, and another the power, 2.
         """
         v, fine = self.low.builder, step_bits(self.format.number.bits)
         if self._own_ramps is None or self.low.lanes != v.lanes(U8):
@@ -205,7 +221,17 @@ def _paired(low: Value, high: Value | None, pair: int) -> Value:
 
 
 def _look_up(table: Sequence[Value], indices: Value) -> list[Value]:
-    """Entries of 2 or 4 bytes for a quad's indices. The nth result has each lane's nth share."""
+    """Entries of 2 or 4 bytes for a quad's indices. The nth result has each lane's nth share.
+
+    A shuffle finds only one byte of each entry, so there is one for each byte, and the results are
+    interleaved. With entries of 2 bytes, and lanes a to d:
+
+        indices   a0 a1 a2 a3 b0 b1 b2 b3 c0 c1 c2 c3 d0 d1 d2 d3
+        sorted    a0 a1 b0 b1 c0 c1 d0 d1 a2 a3 b2 b3 c2 c3 d2 d3
+
+    Interleaving the first halves then gives lane a the entries for a0 and a1, and so on, and the
+    second halves give it those for a2 and a3.
+    """
     v, share = indices.builder, QUAD // len(table)
     # Sorted by share first, so that plain interleaving puts every entry back in its own lane.
     order = sorted(range(indices.lanes), key=lambda at: (at // _SHUFFLE, at % QUAD // share))

@@ -51,7 +51,7 @@ class RecurrentProblem:
         return f"{self.cell} {purpose} of {dtype_name(self.dtype)} x {weights}, on {self.device}"
 
 
-class Matrix(NamedTuple):
+class LayerMatrix(NamedTuple):
     data: Tensor  # float values, or a packed buffer
     bias: Tensor | None
     layout: Panels | None = None  # of a packed buffer
@@ -89,10 +89,10 @@ class Schedule:
         return [self.batch] * self.steps if self.packed is None else self.packed.tolist()
 
 
-class Layer(NamedTuple):
+class LayerCall(NamedTuple):
     x: Tensor  # [rows, inputs]
     states: Sequence[Tensor]  # each [batch, its width]
-    matrices: Sequence[Matrix]
+    matrices: Sequence[LayerMatrix]
     schedule: Schedule
     reverse: bool
     spare_input: bool = False  # nothing else will read `x`, so the output may take its place
@@ -110,6 +110,6 @@ class Gradients(NamedTuple):
 
 
 class RecurrentKernel(NamedTuple):
-    forward: Callable[[Layer], Outcome]
+    forward: Callable[[LayerCall], Outcome]
     # From an outcome's gradients, with its kept arrays. None if autograd can follow `forward`.
-    backward: Callable[[Layer, Outcome], Gradients] | None = None
+    backward: Callable[[LayerCall, Outcome], Gradients] | None = None

@@ -11,8 +11,8 @@ from bitlathe.formats.routes import ROUTES, SMALLEST_PEAK
 from bitlathe.kernels.cells import Cell
 from bitlathe.kernels.problems.recurrent import (
     TOP_CODE,
-    Layer,
-    Matrix,
+    LayerCall,
+    LayerMatrix,
     Outcome,
     QuantizedProduct,
     RecurrentKernel,
@@ -75,7 +75,7 @@ def _in_paired_codes(rows: Tensor) -> Tensor:
     return (rows * (limit / peak)).round() * (peak / limit)
 
 
-def unroll(cell: Cell, layer: Layer, products: Sequence[Product]) -> Outcome:
+def unroll(cell: Cell, layer: LayerCall, products: Sequence[Product]) -> Outcome:
     """Run the steps with these products in place of the layer's matrices."""
     (ih, *others), step, grid = products, _STEPS[cell.name], layer.matrices[1].grid
     states: States = (on_grid(layer.states[0], grid), *layer.states[1:])
@@ -89,7 +89,7 @@ def unroll(cell: Cell, layer: Layer, products: Sequence[Product]) -> Outcome:
     return Outcome(torch.cat(outputs[::-1] if layer.reverse else outputs), states)
 
 
-def float_product(matrix: Matrix) -> Product:
+def float_product(matrix: LayerMatrix) -> Product:
     def product(rows: Tensor) -> Tensor:
         bias = None if matrix.bias is None else matrix.bias.to(rows.dtype)
         return linear(rows, matrix.data.to(rows.dtype), bias)
@@ -97,7 +97,7 @@ def float_product(matrix: Matrix) -> Product:
     return product
 
 
-def _product(quantized: QuantizedProduct | None, matrix: Matrix) -> Product:
+def _product(quantized: QuantizedProduct | None, matrix: LayerMatrix) -> Product:
     if quantized is None or matrix.layout is None:
         return float_product(matrix)
     coded = matrix.layout.unpack(matrix.data)
@@ -113,7 +113,7 @@ def _product(quantized: QuantizedProduct | None, matrix: Matrix) -> Product:
 
 
 def build(problem: RecurrentProblem) -> RecurrentKernel:
-    def forward(layer: Layer) -> Outcome:
+    def forward(layer: LayerCall) -> Outcome:
         with torch.autocast(problem.device, enabled=False):
             products = list(map(_product, problem.matrices, layer.matrices))
             return unroll(problem.cell, layer, products)

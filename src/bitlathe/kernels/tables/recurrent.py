@@ -29,17 +29,17 @@ RECURRENT: Table[RecurrentProblem, RecurrentKernel] = Table(
 
 
 def settle_product(
-    route: str, weights: WeightFormat, device: str, *, tame: bool
+    route: str, weights: WeightFormat, device: str, *, bounded_state: bool
 ) -> QuantizedProduct:
-    """What `auto` means for a matrix that meets the states of a `tame` cell, or anything else.
+    """What `auto` means for a matrix. With `bounded_state`, its rows stay within +-1.
 
-    Calibrated integer weights take u8 inputs. Tame states have no outliers to need 16 bits for,
+    Calibrated integer weights take u8 inputs. Bounded states have no outliers to need 16 bits for,
     so they take bytes where that is faster.
     """
     if weights.static and weights.is_plain and route in ("auto", "int8"):
         return QuantizedProduct(weights, ROUTES["int8"], "u8")
     settled = settle_route(route, weights, device)
-    if route == "auto" and tame and weights.is_plain and settled == ROUTES["int16"]:
+    if route == "auto" and bounded_state and weights.is_plain and settled == ROUTES["int16"]:
         tiles = (best_target() or host.best_target()).tiles
         if PAIRED_BYTES.primitive in tiles:
             return QuantizedProduct(weights, ROUTES["int8"], "paired int8")

@@ -25,7 +25,7 @@ from bitlathe.ops.blas._operands import from_numpy
 from bitlathe.ops.blas._overlap import extent
 
 
-class Plan(NamedTuple):
+class PreparedRoutine(NamedTuple):
     choice: Choice
     call: BlasCall
     types: Row
@@ -49,7 +49,7 @@ class Plan(NamedTuple):
         self.call(tensors, scalars)
 
 
-_plans = Memo[Plan]()
+_plans = Memo[PreparedRoutine]()
 
 
 @hidden_from_dynamo
@@ -74,7 +74,7 @@ def _with_arrays(key: Hashable, values: Sequence[Any]) -> Hashable:
     return key, *[type(v) is np.ndarray and (v.dtype, v.strides, v.flags.writeable) for v in values]
 
 
-def recall(key: Hashable, values: Sequence[Any]) -> tuple[Plan, list[Tensor]] | None:
+def recall(key: Hashable, values: Sequence[Any]) -> tuple[PreparedRoutine, list[Tensor]] | None:
     """The plan of an earlier call with this key, and the values as its tensors."""
     if key is None:
         return None
@@ -108,7 +108,9 @@ class Chosen:
         """With a key, keep the plan. If nothing is `written`, the last operand is a new result."""
         tensors = [operand.tensor for operand in operands]
         extents, last = [*map(extent, tensors)], (tensors[-1].shape, tensors[-1].dtype)
-        plan = Plan(self.choice, self.kernel(operands), self.types, extents, written, last)
+        plan = PreparedRoutine(
+            self.choice, self.kernel(operands), self.types, extents, written, last
+        )
         plan.run(tensors, scalars)
         if key is not None and self.keepable and plan.suits(tensors):
             _plans.keep(key, tensors if written else tensors[:-1], plan)

@@ -1,1 +1,1 @@
-"""Generated BLAS: level 1 over chunks of vectors, and GEMM around the tile of `linear`."""
+"""Generated BLAS: level 1 over chunks of vectors, and GEMM on the matmul driver."""

@@ -86,8 +86,8 @@ class Vector:
     def at(self, position: Index) -> Pointer:
         return self._first + self.stride * position * self.parts
 
-    def element(self, position: Index) -> "Block":
-        return Block(self, self.at(position), 1)
+    def element(self, position: Index) -> "VectorBlock":
+        return VectorBlock(self, self.at(position), 1)
 
     def as_viewed(self, number: Number) -> Number:
         """Between what memory holds and what a conjugate view shows, either way."""
@@ -95,7 +95,7 @@ class Vector:
 
 
 @dataclass(frozen=True)
-class Block:
+class VectorBlock:
     vector: Vector
     start: Pointer
     length: int
@@ -126,7 +126,7 @@ class Chunk:
     @contextmanager
     def blocks(
         self, vectors: Sequence[Vector], *, written: Sequence[Vector] = (), padding: float = 0.0
-    ) -> Iterator[tuple[Value, list[Block]]]:
+    ) -> Iterator[tuple[Value, list[VectorBlock]]]:
         """Loop over the blocks of `vectors` in step, with the position of each in the chunk."""
         v, length = self.v, vectors[0].block_length
         done = v.variable(self.first)
@@ -160,12 +160,12 @@ class _Run:
             v.select(self._staged, self._buffer.address, home.address), home.type
         )
 
-    def block(self, within: Value) -> Block:
+    def block(self, within: Value) -> VectorBlock:
         vector, size = self.vector, self._start.type.size
         start = self._start + within * vector.parts
         for offset in range(0, vector.block_length * vector.parts * size, CACHE_LINE):
             (start + (_PREFETCH + offset) // size).prefetch()
-        return Block(vector, start, vector.block_length)
+        return VectorBlock(vector, start, vector.block_length)
 
     def write_back(self) -> None:
         vector = self.vector

@@ -22,8 +22,8 @@ from bitlathe.kernels.cpu.recurrent.plan import Pass, Sizes
 from bitlathe.kernels.cpu.sources import PACKED, Strided, plain_arithmetic
 from bitlathe.kernels.problems.recurrent import (
     Gradients,
-    Layer,
-    Matrix,
+    LayerCall,
+    LayerMatrix,
     Outcome,
     QuantizedProduct,
     RecurrentKernel,
@@ -50,7 +50,7 @@ class _TimeLoop:
 
 def _run(
     prepare: _Prepare,
-    layer: Layer,
+    layer: LayerCall,
     matrices: list[Tensor | None],
     given: list[Tensor],
     reverse: bool,
@@ -108,7 +108,7 @@ def _multiplier(target: Target, quantized: QuantizedProduct | None) -> Multiplie
     return Multiplier(Arithmetic(weights, route, product), PACKED, quantized.inputs)
 
 
-def _readable(matrices: Sequence[Matrix]) -> list[Tensor | None]:
+def _readable(matrices: Sequence[LayerMatrix]) -> list[Tensor | None]:
     """In float32, with any compensation folded into the bias."""
     parts: list[Tensor | None] = []
     for data, bias, layout, grid, compensation in matrices:
@@ -127,7 +127,7 @@ def build(target: Target, problem: RecurrentProblem) -> RecurrentKernel:
     back = _preparer(Pass(target, cell, "backward", (_FLOATS,) * len(multipliers)))
     count = len(cell.states)
 
-    def forward(layer: Layer) -> Outcome:
+    def forward(layer: LayerCall) -> Outcome:
         x, (h, *rest) = layer.x.float(), layer.states
         h = on_grid(h.float(), layer.matrices[1].grid)
         given = [x, h, h.clone(), *[state.float().clone() for state in rest]]
@@ -140,10 +140,10 @@ def build(target: Target, problem: RecurrentProblem) -> RecurrentKernel:
             y, *final = (array.to(dtype) for array in (y, *final))
         return Outcome(y, final, arrays[-len(cell.kept) :] if problem.training else ())
 
-    def backward(layer: Layer, gradients: Outcome) -> Gradients:
+    def backward(layer: LayerCall, gradients: Outcome) -> Gradients:
         states = [state.float().clone() for state in gradients.states]
         given = [gradients.y.float(), *states, *(array.float() for array in gradients.kept)]
-        matrices = _readable([Matrix(matrix.data, bias=None) for matrix in layer.matrices])
+        matrices = _readable([LayerMatrix(matrix.data, bias=None) for matrix in layer.matrices])
         arrays = _run(back, layer, matrices, given, not layer.reverse)
         return Gradients(states, dict(zip(cell.gradients, arrays[len(given) :], strict=True)))
 
