@@ -25,7 +25,7 @@ PARAMETERS = {
     bl.quantize: "model scheme layers calibration budget max_error progress",
     bl.compare: "original quantized batches logits",
     bl.save: "model folder overwrite extras",
-    bl.load: "folder model device_mesh trust_remote_code",
+    bl.load: "folder model device_mesh trust_remote_code dtype",
     bl.Scheme: "weights matmul group_size offset svd_rank hadamard codebook static",
     bl.BitlatheConfig: "scheme layers",
     bl.QType: "dtype scale zero_point",

@@ -52,6 +52,19 @@ def causal_model(kind="llama", **options):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
+def dit():
+    from diffusers import DiTTransformer2DModel
+
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 1, "sample_size": 8}
+    return DiTTransformer2DModel(**sizes, num_embeds_ada_norm=20).eval()
+
+
+def denoised(model):
+    latents = torch.randn(2, 4, 8, 8, generator=torch.Generator().manual_seed(1))
+    return model(latents.to(model.dtype), torch.tensor([1, 5]), torch.tensor([3, 4])).sample
+
+
 def same_state(first, second):
     ours, theirs = first.state_dict(), second.state_dict()
     return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)

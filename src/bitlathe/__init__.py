@@ -10,7 +10,7 @@ from bitlathe.dispatch import UnsupportedError, explain, limit_isa
 from bitlathe.formats.scheme import Scheme
 from bitlathe.graph.compiled import compile
 from bitlathe.integrations.config import BitlatheConfig
-from bitlathe.models.checkpoints.loading import load
+from bitlathe.integrations.load import load
 from bitlathe.models.checkpoints.saving import save
 from bitlathe.models.convert import dequantize, quantize
 from bitlathe.models.dynamic import quantize_dynamic

@@ -5,9 +5,13 @@ import sys
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from safetensors.torch import load_file, save_file
 
 import bitlathe as bl
-from bitlathe.integrations import pretrained
+from bitlathe.integrations import hub, pretrained
+from bitlathe.integrations.side_files import SideFiles
+from bitlathe.integrations.source import Source
 
 SIZES = {
     "hidden_size": 64,
@@ -117,6 +121,58 @@ def test_a_sentence_model_keeps_its_pooling(cli, bert, tmp_path):
     cli("quantize", source, "-o", tmp_path / "out", "--no-compare")
     for name in ("modules.json", "1_Pooling/config.json"):
         assert (tmp_path / "out" / name).read_text() == (source / name).read_text()
+
+
+def test_every_side_file_and_tensor_is_kept_or_named(cli, llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "in")
+    (source / "onnx").mkdir()
+    for name in ("LICENSE", "README.md", "onnx/model.onnx", "tf_model.h5", ".gitattributes"):
+        (source / name).write_text(name)
+    tensors = load_file(source / "model.safetensors") | {"value_head.weight": torch.ones(1, 64)}
+    save_file({k: v.clone() for k, v in tensors.items()}, source / "model.safetensors")
+    notes = cli("quantize", source, "-o", tmp_path / "out", "--no-compare").stderr
+    assert "left out: value_head.weight" in notes
+    assert "onnx/, tf_model.h5" in notes
+    left = {path.name for path in source.iterdir() if not (tmp_path / "out" / path.name).exists()}
+    assert left == {"onnx", "tf_model.h5", ".gitattributes"}
+    assert (tmp_path / "out/LICENSE").read_text() == "LICENSE"
+
+
+def test_tensors_that_transformers_drops_in_silence_are_named(cli, saved, tmp_path):
+    source = saved(t5())
+    key = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+    tensors = load_file(source / "model.safetensors") | {key: torch.ones(32, 1)}
+    save_file({k: v.clone() for k, v in tensors.items()}, source / "model.safetensors")
+    assert key in cli("quantize", source, "-o", tmp_path, "--no-compare").stderr
+
+
+def test_a_model_of_timm_keeps_its_classifier(cli, tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet")
+    (tmp_path / "in").mkdir()
+    save_file(model.state_dict(), tmp_path / "in/model.safetensors")
+    config = {"architecture": "test_resnet", "num_classes": 1000}
+    config["pretrained_cfg"] = model.pretrained_cfg
+    (tmp_path / "in/config.json").write_text(json.dumps(config))
+    cli("quantize", tmp_path / "in", "-o", tmp_path / "out", "--no-compare")
+    assert bl.load(tmp_path / "out")(torch.ones(1, 3, 32, 32)).logits.shape == (1, 1000)
+
+
+def test_a_failed_request_is_not_taken_for_a_missing_file(tmp_path, monkeypatch):
+    def failing_with(error):
+        def download(*_):
+            raise error("")
+
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+        return SideFiles(Source("somebody/model", {}))
+
+    monkeypatch.setattr(hub, "files_of", lambda _: None)
+    with pytest.warns(UserWarning, match="could not be listed.*modules.json"):
+        failing_with(LocalEntryNotFoundError).save_pretrained(tmp_path)
+    monkeypatch.setattr(hub, "is_offline", lambda: False)
+    with pytest.raises(ConnectionError, match="modules.json of somebody/model"):
+        failing_with(LocalEntryNotFoundError).save_pretrained(tmp_path)
+    assert failing_with(EntryNotFoundError).source.file("modules.json") is None
 
 
 def test_a_model_that_cannot_be_tried_is_still_saved(cli, bert, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 import bitlathe as bl
 from bitlathe.integrations import loading
+from bitlathe.models.checkpoints.tensor_files import sort_metadata
 from tiny_models import TOKENS, causal_model, error, formats, operators, same_state
 
 KINDS = ["llama", "gpt2", "mixtral"]
@@ -58,7 +60,9 @@ def test_every_way_in_and_out_gives_the_same_bytes(kind, tmp_path):
     model.save_pretrained(tmp_path / "whole")
     streamed.save_pretrained(tmp_path / "sharded", max_shard_size="10KB")
     bl.save(streamed, tmp_path / "ours")
-    files = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "ours")]
+    shutil.copytree(tmp_path / "whole", tmp_path / "sorted")
+    sort_metadata(tmp_path / "sorted/model.safetensors")
+    files = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("sorted", "ours")]
     assert files[0] == files[1]
     for other in (
         streamed,
@@ -76,16 +80,17 @@ def test_loading_never_holds_the_float_model(tmp_path, monkeypatch):
     causal_model().save_pretrained(tmp_path)
     convert, floats = loading.Loading.convert, []
 
-    def watched(self, key, value):
+    def watched(self, *arguments):
         weights = [p for p in self._model.parameters() if p.dim() == 2 and not p.is_meta]
         floats.append(sum(type(weight) is torch.nn.Parameter for weight in weights))
-        return convert(self, key, value)
+        return convert(self, *arguments)
 
     monkeypatch.setattr(loading.Loading, "convert", watched)
     AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=bl.BitlatheConfig())
     assert floats == [0] * 9
 
 
+@pytest.mark.filterwarnings("error:the checkpoint is missing")
 def test_a_checkpoint_loads_under_another_head_and_type(folder):
     assert formats(AutoModel.from_pretrained(folder))["embed_tokens"] == "int8"
     model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.bfloat16)
@@ -123,8 +128,11 @@ def test_from_pretrained_names_what_is_wrong(folder):
     with pytest.raises(ValueError, match="up_proj.weight: .*size"):
         AutoModelForCausalLM.from_pretrained(folder)
     edit_tensors(folder, lambda tensors: tensors.pop(key))
-    with pytest.raises(ValueError, match=f"missing {key}"):
-        bl.load(folder)
+    for load in (bl.load, AutoModelForCausalLM.from_pretrained):
+        with pytest.raises(ValueError, match=f"missing {key}"):
+            load(folder)
+    with pytest.warns(UserWarning, match="missing layers.0.mlp.up_proj.weight"):
+        AutoModel.from_pretrained(folder)
     edit_config(folder, lambda config: config["quantization_config"].update(format_version=99))
     with pytest.raises(ValueError, match="format version 99"):
         AutoModelForCausalLM.from_pretrained(folder)
@@ -137,6 +145,20 @@ def test_sizes_that_do_not_match_are_refused_before_they_are_allocated(folder):
     edit_config(folder, lambda config: config.update(vocab_size=10**12))
     with pytest.raises(ValueError, match="embed_tokens.weight: size mismatch"):
         bl.load(folder)
+
+
+def test_millions_of_layers_are_refused_before_one_is_built(folder):
+    edit_config(folder, lambda config: config.update(num_hidden_layers=10**7))
+    for load in (bl.load, AutoModelForCausalLM.from_pretrained):
+        with pytest.raises(ValueError, match="num_hidden_layers = 10,000,000; the limit"):
+            load(folder)
+
+
+def test_a_state_dict_may_stand_in_for_the_files(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    state = load_file(folder / "model.safetensors")
+    model = transformers.LlamaForCausalLM.from_pretrained(None, config=config, state_dict=state)
+    assert same_state(model, bl.load(folder))
 
 
 def test_nan_is_named_while_loading(tmp_path):

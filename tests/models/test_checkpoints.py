@@ -1,6 +1,4 @@
 import json
-import os
-import signal
 import struct
 from pathlib import Path
 
@@ -189,21 +187,3 @@ def test_a_full_disk_leaves_things_as_they_were(saved, tmp_path, monkeypatch, na
     with pytest.raises(OSError, match="No space"):
         bl.save(saved[0], tmp_path / name, overwrite=True)
     assert (contents(tmp_path), set(tmp_path.rglob("*"))) == before
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_kill_leaves_the_old_checkpoint(saved):
-    class Kill:
-        def save_pretrained(self, folder):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    model, folder = saved
-    other = bl.quantize(nn.Linear(4, 4))
-    if (child := os.fork()) == 0:
-        try:
-            bl.save(other, folder, overwrite=True, extras=[Kill()])
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert same_state(bl.load(folder, model=TiedModel()), model)

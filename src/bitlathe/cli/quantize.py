@@ -20,7 +20,8 @@ from bitlathe.formats.names import dtype_name
 from bitlathe.integrations import pretrained
 from bitlathe.integrations.jobs import Job
 from bitlathe.integrations.pretrained import Pretrained
-from bitlathe.integrations.source import SentenceModules, Source
+from bitlathe.integrations.side_files import SideFiles
+from bitlathe.integrations.source import Source
 from bitlathe.integrations.workers import Workers, join_workers
 from bitlathe.models.checkpoints.staging import require_empty
 from bitlathe.models.checkpoints.unfinished import Unfinished
@@ -108,7 +109,7 @@ def _write_from_memory(
 
 
 def _extras(subject: Pretrained, source: Source) -> list[Any]:
-    return [extra for extra in (subject.preprocessor, SentenceModules(source)) if extra is not None]
+    return [extra for extra in (subject.preprocessor, SideFiles(source)) if extra is not None]
 
 
 def _load_both(source: Source, request: Request, folder: Path) -> tuple[Pretrained, Any]:

@@ -4,8 +4,10 @@ Any release of a library may drop such a name. So each is looked up here, beside
 uses only the library's public interface. The way round may be slower, but gives the same answers.
 """
 
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
@@ -34,6 +36,25 @@ def in_place_of(path: str, way_round: Function) -> Function:
         return way_round(*args, **kwargs)
 
     return cast(Function, call)
+
+
+@contextmanager
+def replaced_in_this_thread(path: str, ours: Callable[..., Any], otherwise: str) -> Iterator[None]:
+    """Calls of `"module:function"` go to `ours`, unless another thread makes them."""
+    (module, _, name), theirs, thread = path.partition(":"), find(path), threading.get_ident()
+    if theirs is None:
+        warn_of_missing(path, otherwise)
+        yield
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
+
+    setattr(find(module), name, call)
+    try:
+        yield
+    finally:
+        setattr(find(module), name, theirs)
 
 
 @cache

@@ -24,6 +24,7 @@ class BitlatheConfig:
 
     def __init__(self, scheme: Scheme | str = "int8", *, layers: Layers | None = None) -> None:
         self._recipe = Recipe.of(scheme, layers)
+        self._buffer_types: object = {}  # of the checkpoint that this was read from
 
     @property
     def scheme(self) -> Scheme:
@@ -35,7 +36,9 @@ class BitlatheConfig:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "BitlatheConfig":
-        return config_for(recipe_in(fields))
+        config = config_for(recipe_in(fields))
+        config._buffer_types = fields.get("buffer_types", {})
+        return config
 
     def to_dict(self) -> dict[str, Any]:
         return quantization_config(self._recipe)

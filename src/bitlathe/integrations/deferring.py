@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from torch import Tensor
 
+from bitlathe.compat import replaced_in_this_thread
+from bitlathe.compat.diffusers import FILE_READER
+from bitlathe.compat.transformers_loading import FILE_OPENER
 from bitlathe.models.checkpoints.deferred import defer
 from bitlathe.models.checkpoints.tensor_files import stored_in
+
+_READERS = {"transformers": FILE_OPENER, "diffusers": FILE_READER}
 
 
 class _OpenFile(dict[str, Tensor]):
@@ -25,17 +29,11 @@ class _OpenFile(dict[str, Tensor]):
         pass
 
 
-_READERS = {
-    "transformers": "transformers.modeling_utils.safe_open",
-    "diffusers": "safetensors.torch.load_file",
-}
-
-
 @contextmanager
 def deferring(library: str) -> Iterator[list[Path]]:
     """Yields the safetensors files that get opened. Any other file is read as usual.
 
-    Neither library has a hook for reading, so this replaces a function for the whole process.
+    Neither library has a hook for reading, so the function that it reads with is replaced.
     """
     files: list[Path] = []
 
@@ -43,5 +41,5 @@ def deferring(library: str) -> Iterator[list[Path]]:
         files.append(Path(name))
         return _OpenFile({key: defer(stored) for key, stored in stored_in(Path(name)).items()})
 
-    with patch(_READERS[library], open_file):
+    with replaced_in_this_thread(_READERS[library], open_file, "the whole model is read at once"):
         yield files

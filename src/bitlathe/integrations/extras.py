@@ -12,10 +12,13 @@ class MissingExtra(ImportError):
     """An optional package is not installed. The message gives the command that installs it."""
 
 
-def require(package: str, extra: str) -> Any:
+def require(package: str, extra: str | None) -> Any:
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
+        if extra is None:
+            name = package.replace("_", "-")
+            raise MissingExtra(f"{error.name} is not installed: pip install {name}") from error
         raise MissingExtra(
             f"{error.name} is not installed; add the '{extra}' extra: {install_command(extra)}"
         ) from error

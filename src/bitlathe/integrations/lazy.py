@@ -7,48 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-from torch import nn
-
-from bitlathe.integrations.extras import require
-from bitlathe.models.recipe import Recipe
-
-
-@dataclass(frozen=True)
-class LazyLibrary:
-    """A `Library` whose work is done by the module of the same name in this package."""
-
-    name: str
-    base_class: str
-    config_key: str  # only its configs have this
-    extra: str
-
-    @property
-    def adapter(self) -> str:
-        return f"{__package__}.{self.name}"
-
-    def require(self) -> Any:
-        return require(self.name, self.extra)
-
-    def owns(self, module: nn.Module) -> bool:
-        path, _, name = f"{self.name}.{self.base_class}".rpartition(".")
-        return isinstance(module, getattr(sys.modules.get(path), name, ()))
-
-    def attach(self, model: nn.Module, recipe: Recipe | None) -> None:
-        import_module(self.adapter).attach(model, recipe)
-
-    def wrote(self, config: dict[str, Any]) -> bool:
-        return self.config_key in config
-
-    def load(
-        self, folder: Path, config: dict[str, Any], trust_remote_code: bool, mesh: object
-    ) -> nn.Module:
-        self.require()
-        model: nn.Module = import_module(self.adapter).load(folder, config, trust_remote_code, mesh)
-        return model
 
 
 def import_after(trigger: str, follower: str) -> None:

@@ -10,12 +10,16 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-import bitlathe as bl
+from bitlathe.compat.transformers_loading import dropped_in_silence
+from bitlathe.integrations.architectures import named_class
 from bitlathe.integrations.deferring import deferring
 from bitlathe.integrations.extras import require
+from bitlathe.integrations.load import load as load_checkpoint
 from bitlathe.integrations.source import Source
 from bitlathe.jit.settings import verbose
-from bitlathe.models.wording import first_and_more
+from bitlathe.models.checkpoints import folders
+from bitlathe.models.checkpoints.tensor_files import stored_in
+from bitlathe.models.wording import listed
 
 # Given none of these, transformers makes up a tokenizer with an empty vocabulary.
 _PREPROCESSOR_FILES = ("tokenizer*", "vocab*", "*.model", "*processor_config.json")
@@ -70,14 +74,15 @@ def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = Tru
     library.utils.logging.disable_progress_bar()
     if not diffusion:
         _require_trust(library, source)
-    if source.is_checkpoint and source.is_folder:
-        model = bl.load(source.name, trust_remote_code=source.trust_remote_code)
+    if source.is_checkpoint:
+        model = load_checkpoint(source.name, trust_remote_code=source.trust_remote_code)
     elif diffusion:
         model = _load_weights(_diffusers_class(library, source), source, torch_dtype=dtype)
     else:
         model = _load_weights(
             _transformers_class(library, source) if head else library.AutoModel,
             source,
+            whole=head,
             dtype="auto" if source.quantized_by else dtype,
             trust_remote_code=source.trust_remote_code,
         )
@@ -114,11 +119,11 @@ def _diffusers_class(diffusers: Any, source: Source) -> Any:
 
 
 def _transformers_class(transformers: Any, source: Source) -> Any:
-    from bitlathe.integrations.transformers import named_class  # which imports transformers
-
     if named := named_class(source.config, source.trust_remote_code):
         return named
     config = type(transformers.AutoConfig.from_pretrained(source.name, trust_remote_code=False))
+    if source.config.get("num_classes") and "pretrained_cfg" in source.config:  # a model of timm
+        return transformers.AutoModelForImageClassification
     heads = (  # BERT has a causal head too, so the order matters
         (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.AutoModelForSeq2SeqLM),
         (transformers.MODEL_FOR_MASKED_LM_MAPPING, transformers.AutoModel),
@@ -127,7 +132,7 @@ def _transformers_class(transformers: Any, source: Source) -> Any:
     return next((auto for configs, auto in heads if config in configs), transformers.AutoModel)
 
 
-def _load_weights(model_class: Any, source: Source, **options: Any) -> Any:
+def _load_weights(model_class: Any, source: Source, *, whole: bool = True, **options: Any) -> Any:
     try:
         with torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(0)  # what the files lack is the same in every load
@@ -143,8 +148,32 @@ def _load_weights(model_class: Any, source: Source, **options: Any) -> Any:
             f"but config.json asks for {list(expected)}"
         )
     if missing := sorted(found["missing_keys"]):
-        warnings.warn(f"{source.name} lacks {first_and_more(missing)}: left random", stacklevel=2)
+        warnings.warn(f"{source.name} lacks {listed(missing)}: left random", stacklevel=2)
+    if whole:
+        _warn_of_unused(model, source, sorted(found["unexpected_keys"]))
     return model
+
+
+def _warn_of_unused(model: Any, source: Source, unexpected: list[str]) -> None:
+    own = set(model.state_dict())
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    skipped = dropped_in_silence(model, _stored_keys(source))
+    skipped = [key for key in skipped if own.isdisjoint((key, prefix + key))]
+    if unused := sorted({*unexpected, *skipped}):
+        warnings.warn(
+            f"{type(model).__name__} has no place for these tensors of {source.name}, so they are "
+            f"left out: {listed(unused)}",
+            stacklevel=3,
+        )
+
+
+def _stored_keys(source: Source) -> list[str]:
+    """Those in the safetensors files that have just been loaded."""
+    config = source.file(folders.CONFIG)
+    try:
+        return list(stored_in(*folders.weight_files(config.parent))) if config else []
+    except FileNotFoundError:
+        return []
 
 
 def _load_preprocessor(transformers: Any, source: Source) -> Any:

@@ -103,8 +103,7 @@ def dequantize(model: Model) -> Model:
                 site.assign(nn.Parameter(weight.dequantize().contiguous()))
     for module in model.modules():
         vars(module).pop(REASONS, None)
-    for library, owned in library_models(model):
-        library.attach(owned, None)
+    attach_within(model, None)
     return model
 
 
@@ -163,8 +162,13 @@ def settle(model: nn.Module, recipe: Recipe) -> None:
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and is_quantized(module):
             module.use_nested_tensor = False  # only torch's fused float layer takes those
+    attach_within(model, recipe)
+
+
+def attach_within(model: nn.Module, recipe: Recipe | None) -> None:
+    """Tell each library how its models in here are quantized, or that they no longer are."""
     for library, owned in library_models(model):
-        if is_quantized(owned):
+        if recipe is None or is_quantized(owned):
             library.attach(owned, recipe)
 
 

@@ -66,6 +66,7 @@ def decide(model: nn.Module, recipe: Recipe) -> Decisions:
     heads = output_heads(model, sites)
     bare = not any(place.path and place.kind is not OTHER for s in sites for place in s.places)
     bare = bare or isinstance(model, nn.MultiheadAttention)
+    projections = _sentence_projections(model)
     decisions: Decisions = {}
     for site in sites:
         pattern = pattern_for(site, recipe)
@@ -74,6 +75,8 @@ def decide(model: nn.Module, recipe: Recipe) -> Decisions:
             decisions[site] = BY_REQUEST if scheme is None else obstacle(site) or scheme
         elif reason := obstacle(site) or default_skip(site, bare=bare):
             decisions[site] = reason
+        elif site.main.module in projections:
+            decisions[site] = "sentence-transformers can load its Dense modules only in float"
         elif any(place.kind.lookup or place.module in heads for place in site.places):
             decisions[site] = _at_least_8_bits(recipe.scheme)
         else:
@@ -107,6 +110,12 @@ def default_skip(site: Site, *, bare: bool = False) -> str | None:
     if small and not (bare or site.main.kind.any_size):
         return "it is too small to gain"
     return None
+
+
+def _sentence_projections(model: nn.Module) -> set[nn.Module]:
+    dense = (module for module in model.modules() if type(module).__name__ == "Dense")
+    theirs = (each for each in dense if type(each).__module__.startswith("sentence_transformers."))
+    return {layer for module in theirs for layer in module.children()}
 
 
 def _names(pattern: str, place: Place) -> bool:

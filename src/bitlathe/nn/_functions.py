@@ -127,4 +127,7 @@ def _share_memory(weight: QuantizedWeight) -> Tensor:
 
 
 FUNCTIONS[Tensor.is_shared] = lambda weight: weight._packed.is_shared()
+FUNCTIONS[Tensor.is_pinned] = lambda weight: weight._packed.is_pinned()
+FUNCTIONS[Tensor.pin_memory] = lambda weight: weight._around(weight._packed.pin_memory())
+FUNCTIONS[Tensor.record_stream] = lambda weight, stream: weight._packed.record_stream(stream)
 FUNCTIONS.update({getattr(Tensor, name): reader for name, reader in READERS.items()})

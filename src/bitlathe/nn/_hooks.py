@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from bitlathe.compat.torch import BoundHook
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, quantize_weight, weight_from_bytes
-from bitlathe.ops._qweight import QWeight
 
 
 def quantized_parameters(module: nn.Module) -> dict[str, QuantizedWeight]:
@@ -55,9 +54,7 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
             if converted.dtype != weight.dtype:
                 raise TypeError(f"the quantized {name} cannot become {converted.dtype}")
             blank = torch.zeros_like(weight._packed, device=converted.device)  # for `to_empty`
-            converted = QuantizedWeight(
-                QWeight(weight._qweight._header, blank), weight._arrangement
-            )
+            converted = weight._around(blank)
         if converted.is_meta != weight.is_meta:
             module._parameters[name] = as_parameter(converted)  # type: ignore[assignment]
         elif converted is not weight:
@@ -96,7 +93,7 @@ def _read_bytes(
             continue  # torch reports it
         state[key] = weight  # torch then copies the weight to itself, which does nothing
         try:
-            loaded = _as_weight(value, weight)
+            loaded = as_weight(value, weight)
         except ValueError as error:
             errors.append(f"cannot load {key}: {error}")
             continue
@@ -106,7 +103,7 @@ def _read_bytes(
             weight._become(loaded)
 
 
-def _as_weight(value: Tensor, like: QuantizedWeight) -> QuantizedWeight:
+def as_weight(value: Tensor, like: QuantizedWeight) -> QuantizedWeight:
     """Bytes are read as they are. Float values are quantized as `like` was."""
     if not value.is_floating_point():
         return weight_from_bytes(value, like._arrangement)

@@ -16,11 +16,14 @@ from bitlathe.compat.torch import has_dispatch_mode, wrapper_subclass
 from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.canonical import Header, read_header
 from bitlathe.formats.scheme import Scheme
+from bitlathe.nn._read_only import refuse_write
 from bitlathe.ops._qweight import QWeight
 from bitlathe.ops._registry import DEQUANTIZE_OP, header_of
 
 Handler = Callable[..., Any]  # returns NotImplemented to decline
 FUNCTIONS: dict[object, Handler] = {}
+# Called once, when a program first has a quantized parameter. One that has none is left alone.
+AT_FIRST_USE: list[Callable[[], None]] = []
 
 
 def handles_function(*functions: object) -> Callable[[Handler], Handler]:
@@ -76,17 +79,28 @@ class QuantizedWeight(Tensor):
     _dispatch: ClassVar[Handler]
 
     def __new__(
-        cls, qweight: QWeight, arrangement: Arrangement, error: float | None = None
+        cls, qweight: Any, arrangement: Any = None, *_: object, **__: object
     ) -> "QuantizedWeight":
+        shape = qweight.shape if isinstance(qweight, Tensor) else arrangement.shape
         with torch.inference_mode(False):  # it must serve inside that mode and outside
-            return wrapper_subclass(
-                cls, arrangement.shape, dtype=qweight.dtype, device=qweight.device
-            )
+            return wrapper_subclass(cls, shape, dtype=qweight.dtype, device=qweight.device)
 
     def __init__(
-        self, qweight: QWeight, arrangement: Arrangement, error: float | None = None
+        self,
+        qweight: "QWeight | QuantizedWeight",
+        arrangement: Any = None,
+        error: float | None = None,
+        *,
+        requires_grad: bool = False,
     ) -> None:
-        self._hold(qweight, arrangement, error)
+        """Code that moves a parameter calls `type(parameter)(moved, requires_grad=...)`."""
+        if isinstance(qweight, QuantizedWeight):
+            self._hold(qweight._qweight, qweight._arrangement, qweight._error)
+            as_parameter(self)
+        elif isinstance(qweight, Tensor):
+            refuse_write()
+        else:
+            self._hold(qweight, arrangement, error)
 
     def _hold(self, qweight: QWeight, arrangement: Arrangement, error: float | None) -> None:
         self._qweight, self._arrangement, self._error = qweight, arrangement, error
@@ -99,6 +113,11 @@ class QuantizedWeight(Tensor):
         """Take the numbers of a weight of the same shape. Layers that share this one follow."""
         other = other._converted(self.dtype, self.device)
         self._hold(other._qweight, other._arrangement, other._error)
+
+    def _around(self, buffer: Tensor) -> "QuantizedWeight":
+        """A weight of the same shape and format with these packed bytes."""
+        qweight = QWeight(self._qweight._header, buffer)
+        return QuantizedWeight(qweight, self._arrangement, self._error)
 
     def _viewed(self, arrangement: Arrangement) -> "QuantizedWeight":
         view = QuantizedWeight(self._qweight, arrangement, self._error)
@@ -180,6 +199,8 @@ class QuantizedWeight(Tensor):
 def as_parameter(weight: QuantizedWeight) -> QuantizedWeight:
     """Make `weight` pass for a frozen `nn.Parameter`, which is a mark on a tensor subclass."""
     weight._is_param = True
+    while AT_FIRST_USE:
+        AT_FIRST_USE.pop()()
     return weight
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -146,6 +147,16 @@ class QWeight:
         """One matrix of a stack, sharing its bytes."""
         buffer = self._buffer.view(self._layout.matrices, -1)[index]
         return QWeight(replace(self._header, shape=self._header.shape[-2:]), buffer)
+
+
+def _from_shared(description: str, buffer: Tensor) -> QWeight:
+    return QWeight(Header.from_json(description), buffer)
+
+
+# A tensor goes to another process through shared memory, so it must outlive the pickling.
+ForkingPickler.register(
+    QWeight, lambda weight: (_from_shared, (weight._description, weight._buffer))
+)
 
 
 def require_qweight(weight: object) -> None:

@@ -3,39 +3,33 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from bitlathe.compat.transformers_loading import keys_by_saved_name
+from bitlathe.integrations.libraries import TRANSFORMERS, LoadOptions, library_for
 from bitlathe.integrations.sdnq.layers import PARTS, Layer
 from bitlathe.integrations.sdnq.settings import Settings
-from bitlathe.integrations.sdnq.skeletons import build_skeleton, own_keys
 from bitlathe.models.checkpoints import folders
 from bitlathe.models.checkpoints.tensor_files import Held, Readable, Stored, stored_in
-from bitlathe.models.libraries import Translation
 from bitlathe.models.sites import Site, find_sites
 from bitlathe.models.wording import trying_to
 
-METHOD = "sdnq"
-SETTINGS = "quantization_config.json"
 
-
-def translate(folder: Path, model: nn.Module | None, trust_remote_code: bool) -> Translation | None:
-    config, settings = (
-        folders.read_json(path) if path.is_file() else {}
-        for path in (folder / folders.CONFIG, folder / SETTINGS)
-    )
-    embedded = config.pop("quantization_config", None)
-    embedded = embedded if isinstance(embedded, dict) else {}
-    method = embedded.get("quant_method", settings.get("quant_method"))
-    if method == "sdnq_training":
-        raise ValueError(f"{folder} is an sdnq_training checkpoint; convert it for inference first")
-    if method != METHOD:
-        return None
+def translate(
+    folder: Path, model: nn.Module | None, options: LoadOptions
+) -> tuple[nn.Module, dict[str, Readable]]:
+    config = folders.config_with_settings(folder)
+    settings = config.pop("quantization_config")
     stored = stored_in(*folders.weight_files(folder))
     if model is None:
-        model = build_skeleton(folder, config, trust_remote_code)
-    return model, dict(_Reading(model, settings or embedded, stored).converted())
+        model = library_for(folder, config).adapter.skeleton(folder, config, options)
+    return model, dict(_Reading(model, settings, stored).converted())
+
+
+def refuse_training(folder: Path, *_: object) -> NoReturn:
+    raise ValueError(f"{folder} is an sdnq_training checkpoint; convert it for inference first")
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class _Reading:
     def converted(self) -> Iterator[tuple[str, Readable]]:
         """Every tensor under the model's own key for it. A layer is quantized if it has a scale."""
         sites = {place.key: site for site in find_sites(self.model) for place in site.places}
-        keys = own_keys(self.model)
+        keys = keys_by_saved_name(self.model) if TRANSFORMERS.owns(self.model) else {}
         for prefix in [key.removesuffix("weight") for key in self.stored if key.endswith("weight")]:
             key = keys.get(f"{prefix}weight", f"{prefix}weight")
             if f"{prefix}scale" in self.stored and key in sites:
@@ -55,7 +49,7 @@ class _Reading:
                 parts = {name: self.stored.pop(prefix + name).mapped() for name in names}
                 with trying_to("load", key):
                     data = self._translated(sites[key], key, parts)
-                yield key, Held(data.dtype, data.shape, data)
+                yield key, Held.of(data)
         yield from ((keys.get(key, key), tensor) for key, tensor in self.stored.items())
 
     def _translated(self, site: Site, key: str, parts: dict[str, Tensor]) -> Tensor:

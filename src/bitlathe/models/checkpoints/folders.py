@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,15 @@ WEIGHTS = "model.safetensors"
 WEIGHT_NAMES = (WEIGHTS, "diffusion_pytorch_model.safetensors")
 _LARGEST_JSON = 100 << 20
 STAGING = ".bitlathe-partial-"
-WORKSHOP = f"{STAGING}job"  # inside a folder that is being written shard by shard
-JOB = f"{WORKSHOP}/job.json"  # what is being written there
+JOB_STAGING = f"{STAGING}job"  # inside a folder that is being written shard by shard
+JOB = f"{JOB_STAGING}/job.json"  # what is being written there
+_SEPARATE_SETTINGS = "quantization_config.json"  # where some quantizers keep theirs
+
+# Building a model takes time and memory for each of these, before any tensor could contradict it.
+_LARGEST_COUNTS = {
+    re.compile(r"(.*_)?(layers|blocks|stages|depths?)|(n|num)_layer|layers_per_\w+"): 4096,
+    re.compile(r"(n|num)_(\w+_)?(experts|labels)"): 1 << 20,
+}
 
 
 def quantization_config(recipe: Recipe) -> dict[str, Any]:
@@ -39,7 +48,7 @@ def recipe_in(fields: Mapping[str, Any]) -> Recipe:
 
 
 def require_finished(folder: Path) -> None:
-    if (folder / WORKSHOP).is_dir() and not (folder / CONFIG).is_file():
+    if (folder / JOB_STAGING).is_dir() and not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is unfinished; repeat the `bitlathe quantize` that began it")
 
 
@@ -47,9 +56,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; name the folder that holds the checkpoint")
     if not folder.is_dir():
-        raise FileNotFoundError(
-            f"there is no folder {folder} (for a hub name, use from_pretrained)"
-        )
+        raise FileNotFoundError(f"there is no folder {folder}")
     require_finished(folder)
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a bitlathe checkpoint: it has no {CONFIG}")
@@ -58,6 +65,46 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(fields, dict) or fields.get("quant_method") != METHOD:
         raise ValueError(f"{folder} is not a bitlathe checkpoint: its {CONFIG} does not say so")
     return config
+
+
+def config_with_settings(folder: Path) -> dict[str, Any]:
+    """The config of any model, with its quantizer's settings. It is empty if there is none."""
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    if quantized_by(config) != METHOD and (folder / _SEPARATE_SETTINGS).is_file():
+        embedded = config.get("quantization_config")
+        settings = read_json(folder / _SEPARATE_SETTINGS)
+        config["quantization_config"] = (embedded if isinstance(embedded, dict) else {}) | settings
+    require_plausible(config)
+    return config
+
+
+def quantized_by(config: Mapping[str, Any]) -> str | None:
+    settings = config.get("quantization_config")
+    if not isinstance(settings, Mapping) or not settings:
+        return None
+    return str(settings.get("quant_method", "another library"))
+
+
+def require_plausible(config: Mapping[str, Any]) -> None:
+    """Refuse a config that asks for more layers than any model has, at any depth of nesting."""
+    pending = list(config.items())
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, Mapping):
+            pending += value.items()
+        elif isinstance(value, list | tuple):
+            pending += ((key, entry) for entry in value)
+        elif isinstance(value, int):
+            for pattern, most in _LARGEST_COUNTS.items():
+                if value > most and pattern.fullmatch(str(key)):
+                    raise ValueError(f"the config has {key} = {value:,}; the limit is {most:,}")
+
+
+def add_to_config(folder: Path, **fields: object) -> None:
+    """Add them to the `quantization_config` of a checkpoint that is being written."""
+    config = read_json(folder / CONFIG)
+    config["quantization_config"] |= fields
+    write_json(folder / CONFIG, config)
 
 
 def is_checkpoint(folder: Folder) -> bool:
@@ -78,7 +125,25 @@ def weight_files(folder: Path) -> list[Path]:
     raise FileNotFoundError(f"{folder} has no {WEIGHTS}; only safetensors files are read")
 
 
+def weight_files_and_index(folder: Path) -> list[Path]:
+    """All that a save replaces. Of a damaged checkpoint, those that can be told to be its own."""
+    found = []
+    for name in WEIGHT_NAMES:
+        index = folder / f"{name}.index.json"
+        found += [folder / name, index]
+        with suppress(OSError, ValueError):
+            found += _named_shards(index)
+    return [path for path in found if path.is_file()]
+
+
 def _shards(index: Path) -> list[Path]:
+    for shard in (shards := _named_shards(index)):
+        if not shard.is_file():
+            raise FileNotFoundError(f"{index} names {shard.name!r}, which is missing")
+    return shards
+
+
+def _named_shards(index: Path) -> list[Path]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not names:
         raise ValueError(f"{index} is damaged: it has no weight_map")
@@ -87,9 +152,15 @@ def _shards(index: Path) -> list[Path]:
             raise ValueError(f"{index} names {name!r}, which is outside its folder")
         if not name.endswith(".safetensors"):
             raise ValueError(f"{index} names {name!r}; only safetensors files are read")
-        if not (index.parent / name).is_file():
-            raise FileNotFoundError(f"{index} names {name!r}, which is missing")
     return [index.parent / name for name in sorted(set(names.values()))]
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> Path:
+    with path.open("w") as file:
+        file.write(json.dumps(fields, indent=2) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    return path
 
 
 def read_json(path: Path) -> dict[str, Any]:

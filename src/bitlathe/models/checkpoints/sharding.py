@@ -51,7 +51,7 @@ class Sharding:
                 self._require_divisible(path, split)
                 self._splits[path] = split
 
-    def take(self, key: str, data: Tensor) -> bool:
+    def take(self, key: str, data: Tensor, dtype: torch.dtype) -> bool:
         """Read this rank's share of a quantized weight, if it is one of those to divide."""
         path, _, name = key.rpartition(".")
         if name != "weight" or path not in self._splits:
@@ -61,7 +61,7 @@ class Sharding:
         with trying_to("load", key):
             whole = header_for(data, Arrangement.of(blank.shape))
             header, coded = read_slice(data, rows, columns)
-        qweight = QWeight._from_coded(replace(header, dtype=blank.dtype), coded).to(self._device)
+        qweight = QWeight._from_coded(replace(header, dtype=dtype), coded).to(self._device)
         weight = as_parameter(QuantizedWeight(qweight, Arrangement.of(header.shape)))
         self._weights[path] = weight, covering_columns(whole.format, columns, whole.shape[-1])
         return True

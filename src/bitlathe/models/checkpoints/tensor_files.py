@@ -12,10 +12,14 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from bitlathe.formats.checksum import Checksum, bytes_of, checksum_of
+from bitlathe.models.checkpoints import checksums
 
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {
@@ -48,6 +52,8 @@ class Entry:
 class Stored(Entry):
     file: Path
     start: int
+    name: str = ""
+    checksum: int | None = None
 
     def mapped(self) -> Tensor:
         """Only the pages that are touched are read, and they go when the tensor does.
@@ -65,6 +71,10 @@ class Stored(Entry):
         aligned = data.clone() if lead % self.dtype.itemsize else data
         return aligned.view(self.dtype).view(self.shape)
 
+    def verify(self) -> None:
+        if self.checksum is not None and self.checksum != checksum_of([self.mapped()]):
+            raise ValueError(f"{self.file} is damaged: {self.name} does not match its checksum")
+
 
 @dataclass(frozen=True)
 class Held(Entry):
@@ -72,8 +82,15 @@ class Held(Entry):
 
     tensor: Tensor
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Held":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.detach())
+
     def mapped(self) -> Tensor:
         return self.tensor
+
+    def verify(self) -> None:
+        pass
 
 
 Readable = Stored | Held
@@ -88,40 +105,70 @@ def stored_in(*files: Path) -> dict[str, Stored]:
     """Where each tensor is. Only the headers are read."""
     found = {}
     for path in files:
-        try:  # this checks every size and offset against the file
-            with safe_open(path, framework="np"), path.open("rb") as file:
-                (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-                header = json.loads(file.read(length))
-        except SafetensorError as error:
+        try:
+            with safe_open(path, framework="np"):  # this checks every size and offset
+                header, start = _read_header(path)
+            listed = checksums.from_metadata(header.pop("__metadata__", None) or {})
+        except (SafetensorError, ValueError) as error:
             raise ValueError(f"{path} is damaged or cut short: {error}") from error
-        header.pop("__metadata__", None)
         for key, fields in header.items():
             if fields["dtype"] not in _DTYPES:
                 raise ValueError(f"{path} holds {key} as {fields['dtype']}, which is not supported")
-            start = _LENGTH.size + length + fields["data_offsets"][0]
-            found[key] = Stored(_DTYPES[fields["dtype"]], tuple(fields["shape"]), path, start)
+            dtype, offset = _DTYPES[fields["dtype"]], start + fields["data_offsets"][0]
+            found[key] = Stored(dtype, tuple(fields["shape"]), path, offset, key, listed.get(key))
     return found
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Pending]) -> None:
     """Write them as they are made, and flush the file to the disk."""
     keys = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)  # so each is aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    entries, end = {}, 0
     for key in keys:
         tensor = tensors[key]
         offsets = end, (end := end + tensor.nbytes)
-        header[key] = {
+        entries[key] = {
             "dtype": _NAMES[tensor.dtype],
             "shape": tensor.shape,
             "data_offsets": offsets,
         }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    sums = dict.fromkeys(keys, 0)
+
+    def opening() -> bytes:
+        text = _encoded({"__metadata__": {"format": "pt", **checksums.as_metadata(sums)}} | entries)
+        text += b" " * (-len(text) % 8)
+        return _LENGTH.pack(len(text)) + text
+
     with path.open("wb") as file:
-        file.write(_LENGTH.pack(len(text)) + text)
+        file.write(opening())
         for key in keys:
+            checksum = Checksum()
             for chunk in tensors[key].chunks():
-                file.write(chunk.contiguous().view(-1).view(torch.uint8).numpy().data)
+                checksum.add(chunk)
+                file.write(bytes_of(chunk))
+            sums[key] = checksum.finish()
+        file.seek(0)
+        file.write(opening())  # now with the checksums
         file.flush()
         os.fsync(file.fileno())
+
+
+def sort_metadata(path: Path) -> None:
+    """The library writes it in a random order, so that equal models would give unequal files."""
+    header, start = _read_header(path)
+    header["__metadata__"] = dict(sorted(header.get("__metadata__", {}).items()))
+    text, room = _encoded(header), start - _LENGTH.size
+    if len(text) <= room:
+        with path.open("r+b") as file:
+            file.seek(_LENGTH.size)
+            file.write(text.ljust(room))
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """With the offset at which the tensors start."""
+    with path.open("rb") as file:
+        (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        return json.loads(file.read(length)), _LENGTH.size + length
+
+
+def _encoded(header: Mapping[str, Any]) -> bytes:
+    return json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()

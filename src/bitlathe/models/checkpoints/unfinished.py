@@ -5,7 +5,6 @@ nothing takes the folder for a model.
 """
 
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from bitlathe.models.checkpoints import folders
-from bitlathe.models.checkpoints.staging import require_empty
+from bitlathe.models.checkpoints.staging import clear_stale, require_empty
 from bitlathe.models.checkpoints.tensor_files import Entry, Pending, stored_in, write_tensors
 
 _SPARE_BYTES = 8 << 20  # for headers and the index
@@ -26,8 +25,8 @@ class Unfinished:
     folder: Path
 
     @property
-    def _workshop(self) -> Path:
-        return self.folder / folders.WORKSHOP
+    def _staging(self) -> Path:
+        return self.folder / folders.JOB_STAGING
 
     @property
     def _record(self) -> Path:
@@ -36,7 +35,7 @@ class Unfinished:
     @property
     def outline(self) -> Path:
         """Where everything but the shards waits."""
-        return self._workshop / "outline"
+        return self._staging / "outline"
 
     def exists(self) -> bool:
         return self._record.is_file()
@@ -51,17 +50,20 @@ class Unfinished:
                         f"{self.folder} holds an unfinished run with {aspect}; repeat that run "
                         "to resume it, or delete the folder"
                     )
-            for path in self._workshop.iterdir():
+            for path in self._staging.iterdir():
                 if path != self._record:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
             return
+        clear_stale(self.folder.resolve())
         require_empty(self.folder)
-        self._workshop.mkdir(parents=True, exist_ok=True)
-        _write_json(self._workshop / "draft.json", job).rename(self._record)
+        self._staging.mkdir(parents=True, exist_ok=True)
+        folders.write_json(self._staging / "draft.json", job).rename(self._record)
 
     def has(self, shard: str, tensors: Mapping[str, Entry]) -> bool:
         try:
             found = stored_in(self.folder / shard)
+            for tensor in found.values():
+                tensor.verify()
         except (OSError, ValueError):
             return False
         return _contents(found) == _contents(tensors)
@@ -75,7 +77,7 @@ class Unfinished:
             )
 
     def write(self, shard: str, tensors: Mapping[str, Pending]) -> None:
-        draft = self._workshop / uuid.uuid4().hex
+        draft = self._staging / uuid.uuid4().hex
         try:
             write_tensors(draft, tensors)
             draft.replace(self.folder / shard)
@@ -91,17 +93,17 @@ class Unfinished:
                 "metadata": {"total_size": sum(map(total_bytes, shards.values()))},
                 "weight_map": {name: shard for shard, names in shards.items() for name in names},
             }
-            _write_json(self.outline / f"{weights}.index.json", index)
+            folders.write_json(self.outline / f"{weights}.index.json", index)
         for path in sorted(self.outline.iterdir(), key=lambda path: path.name == folders.CONFIG):
             if path.is_dir():  # an earlier run may have been killed just after moving it
                 shutil.rmtree(self.folder / path.name, ignore_errors=True)
             path.replace(self.folder / path.name)
-        shutil.rmtree(self._workshop)
+        shutil.rmtree(self._staging)
 
     def abandon(self, shards: list[str], *, keep_folder: bool) -> None:
         for shard in shards:
             (self.folder / shard).unlink(missing_ok=True)
-        shutil.rmtree(self._workshop, ignore_errors=True)
+        shutil.rmtree(self._staging, ignore_errors=True)
         if not keep_folder:
             with suppress(OSError):
                 self.folder.rmdir()
@@ -113,11 +115,3 @@ def total_bytes(tensors: Mapping[str, Entry]) -> int:
 
 def _contents(tensors: Mapping[str, Entry]) -> dict[str, Entry]:
     return {name: Entry(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
-
-
-def _write_json(path: Path, fields: Mapping[str, Any]) -> Path:
-    with path.open("w") as file:
-        json.dump(fields, file, indent=2)
-        file.flush()
-        os.fsync(file.fileno())
-    return path

@@ -1,0 +1,37 @@
+"""diffusers' private names, each with a way round. Importing this does not import diffusers."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from bitlathe.compat import find, warn_of_missing
+
+FILE_READER = "safetensors.torch:load_file"  # diffusers looks it up there at every call
+GROUP_OFFLOADING = "diffusers.hooks.group_offloading"
+
+
+def drop_from_config(model: Any, key: str) -> None:
+    if "_internal_dict" in vars(model):
+        fields = {name: value for name, value in model.config.items() if name != key}
+        model._internal_dict = type(model.config)(fields)
+    else:
+        model.register_to_config(**{key: None})
+
+
+def substitute_in_disk_groups(substitute: Callable[[Any], Any]) -> None:
+    """Have each group that goes to disk read and write the `.data` of `substitute(tensor)`."""
+    group_class = find(f"{GROUP_OFFLOADING}:ModuleGroup")
+    if group_class is None:
+        consequence = "quantized weights can be offloaded by groups only to memory"
+        warn_of_missing(f"{GROUP_OFFLOADING}:ModuleGroup", consequence)
+        return
+    initialize = group_class.__init__
+
+    @wraps(initialize)
+    def initialize_and_substitute(group: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(group, *args, **kwargs)
+        if tensors := getattr(group, "key_to_tensor", None):
+            group.key_to_tensor = {key: substitute(tensor) for key, tensor in tensors.items()}
+            group.tensor_to_key = {tensor: key for key, tensor in group.key_to_tensor.items()}
+
+    group_class.__init__ = initialize_and_substitute
