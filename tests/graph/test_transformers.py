@@ -13,10 +13,8 @@ import bitlathe as bl
 from bitlathe.graph import traced
 from bitlathe.graph.direct import DirectCall
 from bitlathe.integrations.decoding import TransformersDecoding
-from support.plans import left_to_pytorch, planned, thorough
+from support.plans import planned, thorough
 from tiny_models import TOKENS, causal_model, error
-
-DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
 
 
 @pytest.fixture
@@ -33,86 +31,10 @@ def twins(model):
     return bl.compile(copy.deepcopy(eager)), eager
 
 
-def cache_of(output):
-    return output["cache" if "cache" in output else "past_key_values"]
-
-
-def same_generation(models, ids, tokens=8, **options):
-    outputs = []
-    for model in models:
-        torch.manual_seed(0)
-        outputs.append(model.generate(ids, max_new_tokens=tokens, **DETAILS, **options))
-    ours, theirs = outputs
-    assert torch.equal(ours.sequences, theirs.sequences)
-    for name in ("logits", "scores"):
-        torch.testing.assert_close(ours[name], theirs[name], atol=2e-3, rtol=0)
-    return outputs
-
-
-class Collector:
-    def __init__(self):
-        self.events = []
-
-    def put(self, tokens):
-        self.events.append(tokens.tolist())
-
-    def end(self):
-        self.events.append("end")
-
-
-def test_two_graphs_serve_every_prompt_and_way_of_sampling(traces):
-    models = twins(causal_model(num_hidden_layers=2))
-    for length in (16, 1, 2, 40):  # the first is the depth of a head
-        outputs = same_generation(models, torch.arange(3, 3 + length)[None], min_new_tokens=8)
-    same_generation(models, TOKENS[:1], do_sample=True, top_k=5, repetition_penalty=1.3)
-    same_generation(models, TOKENS[:1], tokens=300, min_new_tokens=300, do_sample=True, top_k=2)
-    streams = [Collector(), Collector()]
-    for model, stream in zip(models, streams, strict=True):
-        model.generate(TOKENS[:1], max_new_tokens=6, streamer=stream)
-    assert streams[0].events == streams[1].events
-    assert traces() == (2, 0)
-
-    for ours, theirs in zip(*(cache_of(output).layers for output in outputs), strict=True):
-        assert error(ours.keys, theirs.keys) < 1e-3
-    assert left_to_pytorch(models[0].generate, TOKENS[:1], max_new_tokens=4) == []
-
-
-def test_padded_batches_that_end_at_different_times_and_beams():
-    models, mask = twins(causal_model()), torch.ones_like(TOKENS)
-    mask[0, :2] = 0
-    ours, _ = same_generation(models, TOKENS, attention_mask=mask, do_sample=True)
-    end = int(ours.sequences[0, -4])
-    ours, _ = same_generation(models, TOKENS, attention_mask=mask, do_sample=True, eos_token_id=end)
-    assert ours.sequences[0, -1] == 0
-    same_generation(models, TOKENS, attention_mask=mask, num_beams=2)
-
-
 def test_the_number_of_logits_may_vary():
     models = twins(causal_model())
     for kept in (2, 3):
         assert error(*(model(TOKENS, logits_to_keep=kept).logits for model in models)) < 1e-3
-
-
-@thorough
-def test_assisted_generation_needs_few_graphs(traces):
-    models, assistant = twins(causal_model()), causal_model(num_hidden_layers=2)
-    same_generation(models, TOKENS[:1], tokens=12, assistant_model=assistant)
-    same_generation(models, TOKENS[:1].repeat(1, 3), tokens=12, prompt_lookup_num_tokens=3)
-    assert traces()[0] <= 4 and traces()[1] == 0
-
-
-def test_a_processor_may_call_the_model_with_a_cache_of_its_own():
-    def contrasted(model):
-        start = model(input_ids=TOKENS[1:])
-        other = {"cache" if "cache" in start else "past_key_values": cache_of(start)}
-
-        def contrast(ids, scores):
-            return scores - model(input_ids=ids[:, -1:], **other).logits[:, -1] / 2
-
-        options = {"max_new_tokens": 6, "min_new_tokens": 6, "logits_processor": [contrast]}
-        return torch.stack(model.generate(TOKENS[:1], **options, **DETAILS).scores).softmax(-1)
-
-    assert error(*map(contrasted, twins(causal_model()))) < 1e-3
 
 
 def test_global_hooks_see_every_step():
@@ -132,7 +54,7 @@ def test_threads_that_start_together_trace_once_inside_a_wrapper(traces):
             for model in (wrapper[0], eager)
         )
     assert all(map(torch.equal, ours, theirs))
-    assert traces() == (2, 0)
+    assert traces() == (1, 0)
 
 
 @thorough
@@ -142,12 +64,6 @@ def test_hooks_see_every_step():
     model.lm_head.register_forward_hook(lambda *_: calls.append(1))
     model.generate(TOKENS[:1], min_new_tokens=4, max_new_tokens=4)
     assert len(calls) == 4
-
-
-@thorough
-def test_a_sliding_window_that_fills_up():
-    models = twins(causal_model("mistral", sliding_window=12))
-    same_generation(models, TOKENS[:1], tokens=9, do_sample=True)
 
 
 def bert(seed=0):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import cache, cached_property, wraps
 from types import MethodType
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from bitlathe.compat.torch import (
     replaced_call,
 )
 from bitlathe.dispatch import record
+from bitlathe.formats.names import look_up
 from bitlathe.graph import interrupts
 from bitlathe.graph.eager import eager_choice, reason_of
 from bitlathe.graph.outlines import is_own_forward
@@ -28,6 +29,16 @@ from bitlathe.models.pipelines import called_parts, require_model
 from bitlathe.ops._operands import is_observed
 
 Model = TypeVar("Model")
+
+
+# What users may ask for, and the format of the pages. A scaled int16 cannot overflow, and is both
+# more precise and faster than a float16.
+_CACHES = {"auto": "int16", "float32": "float32", "float16": "float16", "int8": "int8"}
+
+
+class GenerationOptions(NamedTuple):
+    format: str  # of the KV cache
+    speculate: bool
 
 
 class Library(Protocol):
@@ -44,6 +55,9 @@ class Library(Protocol):
     def adopt(self, module: nn.Module) -> bool:
         """Whether this model of its own generates tokens."""
 
+    def take_over_generation(self, module: nn.Module, options: GenerationOptions) -> None:
+        """Send the `generate()` of this model of its own, if it has one, to our token loop."""
+
     def prepare(self, keywords: dict[str, Any]) -> bool:
         """Make the call like others, so that they share a graph. False if it should run eagerly."""
 
@@ -57,18 +71,26 @@ _GRADIENTS = "gradients are on"
 _CALLED: ContextVar[nn.Module | None] = ContextVar("called", default=None)  # the innermost
 
 
-def compile(model: Model) -> Model:
+def compile(model: Model, *, cache: str = "auto", speculate: bool = True) -> Model:
     """Make `model(...)` run as fused native plans, in place, and return the model.
 
     It takes a module, or a pipeline of transformers or diffusers. The first call with each new kind
     of input traces the model, which takes seconds. Operators that have no kernel run in PyTorch,
     and with gradients on the whole model does.
+
+    `generate()` keeps keys and values in the type that `cache` names: "auto" (16 bits), "float32",
+    "float16" or "int8". With `speculate` it verifies guessed tokens, which changes no answer.
     """
     require_model("compile", model, 'for a function, use torch.compile(f, backend="bitlathe")')
+    options = GenerationOptions(look_up("cache", cache, _CACHES), speculate)
+    if not isinstance(speculate, bool):
+        raise TypeError(f"speculate must be True or False, not {speculate!r}")
     if can_trace():
         for module in _entry_points(model):
             if not is_compiled(module):
                 replace_call(module, _CompiledCall(module))
+            for library in (each for each in LIBRARIES if each.owns(module)):
+                library.take_over_generation(module, options)
     return model
 
 
@@ -96,8 +118,8 @@ def _entry_points(model: Any) -> Iterator[nn.Module]:
         yield from (inner for library in LIBRARIES for inner in library.entry_points(part))
 
 
-def _objection() -> str | None:
-    """To a plan, which hides its operators from whatever follows or alters them."""
+def objection_to_plans() -> str | None:
+    """A plan hides its operators from whatever follows or alters them."""
     if torch.is_grad_enabled():
         return _GRADIENTS
     if is_any_autocast_enabled():
@@ -131,7 +153,7 @@ class _CompiledCall:
             _CALLED.reset(token)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if reason := _objection():
+        if reason := objection_to_plans():
             self._explain(reason)
             return call_eagerly(self._module, *args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):

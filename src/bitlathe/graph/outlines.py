@@ -30,7 +30,8 @@ _CONSTANTS = {NoneType, bool, int, float, str, bytes, range, re.Pattern, torch.d
 _CONTAINERS = {tuple, list, set, dict, OrderedDict}
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, partial)
 # Attributes of modules that serve saving, training or `generate()`, and that its copy does without.
-_UNREAD = {"_compiled_call_impl", "_weight_conversions", "generation_config", "hf_quantizer"} | {
+_UNREAD = {"_compiled_call_impl", "_weight_conversions", "hf_quantizer"}
+_UNREAD |= {"generate", "generation_config"} | {
     name for name in vars(nn.Module()) if re.search("backward|state_dict|persistent", name)
 }
 

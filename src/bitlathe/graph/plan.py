@@ -1,6 +1,6 @@
 """A graph made ready to run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, groupby
 from operator import attrgetter, eq, itemgetter, mul
 from typing import Any
@@ -78,6 +78,7 @@ class Plan:
         self._itemsizes = [buffer.dtype.itemsize for buffer in (*plain, *packed)]
         self._constants = [buffer.constant for buffer in constants]
         self._returned = [buffer.dtype for buffer in returned]
+        self._returned_entries = [memory.entry_of(buffer) for buffer in returned]
         self._spare = [None] * len(by_pytorch)
         self._stages = _stages(work, uses, by_pytorch, memory, target)
         sizes = memory.arena_size, tuple(memory.sizes)[::-1], tuple(memory.geometries)
@@ -102,6 +103,17 @@ class Plan:
             [*[0] * FIRST_BUFFER, *addresses, *[0] * len(self._spare), *sizes], np.int64
         )
         return Frame(threads, arena_size, table, tensors + self._spare, geometries)
+
+    def refit(self, frame: Frame, arguments: Sequence[Any], changed: Iterable[int]) -> None:
+        """Make a used frame serve a call in which only these tensors and the sizes are new."""
+        frame.threads = threads = team_size()
+        frame.arena_size, sizes, frame.geometries = self._sizes(arguments, threads)
+        frame.table[len(frame.tensors) :] = sizes
+        for place in filter(self.entries.__contains__, changed):
+            frame.hold(self.entries[place], arguments[place])
+        results = map(_allocate, self._elements(arguments, threads), self._returned)
+        for entry, result in zip(self._returned_entries, results, strict=True):
+            frame.hold(entry, result)
 
     def _require_memory(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
         """As in `has_address`: of a tensor whose storage was freed, only the offset is left."""

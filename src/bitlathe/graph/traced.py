@@ -53,17 +53,34 @@ class Traced:
             return results
 
         examples = [*model.weights, *(x for x in leaves if isinstance(x, Tensor))]
+        self._tensors = len(examples)
         examples += symbols.values()
         graph = without_chance(lambda: trace(program, examples))
         self.plan, self._assumed = Planner(graph), evaluator(graph.conditions, graph.symbols)
 
     def arguments(self, weights: Sequence[Tensor], inputs: Inputs) -> list[Any] | None:
         """None if it was not traced for these sizes."""
-        sizes, expected = inputs.sizes, zip(self._fixed, self._leaders, strict=True)
-        if sizes != [sizes[leader] if size is None else size for size, leader in expected]:
+        if not self._has_sizes_like(inputs.sizes):
             return None
-        arguments = [*weights, *inputs.tensors, *(sizes[place] for place in self._open)]
+        arguments = [*weights, *inputs.tensors, *(inputs.sizes[place] for place in self._open)]
         return arguments if all(self._assumed(arguments, 1)) else None
+
+    def open_sizes(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """The last arguments, for dense tensors like those traced. Here an open size may be 1.
+
+        Tracers assume at least 2 only so that they can tell what broadcasts. The graph holds for 1
+        as well, provided that the model's shortcuts for that size do not change its results.
+        """
+        sizes = [size for tensor in tensors for size in tensor.shape]
+        if not self._has_sizes_like(sizes) or 0 in sizes:
+            return None
+        own = [sizes[place] for place in self._open]
+        assumed = self._assumed([None] * self._tensors + [max(size, 2) for size in own], 1)
+        return own if all(assumed) else None
+
+    def _has_sizes_like(self, sizes: list[int]) -> bool:
+        expected = zip(self._fixed, self._leaders, strict=True)
+        return sizes == [sizes[leader] if size is None else size for size, leader in expected]
 
     def output(self, inputs: Inputs, results: Sequence[Any]) -> Any:
         """It also brings the objects among the arguments up to date, such as a cache."""

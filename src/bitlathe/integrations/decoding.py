@@ -1,4 +1,7 @@
-"""Keeps the decode steps of transformers' models alike, so that one graph serves them all."""
+"""What `compile` needs to know of transformers' models.
+
+Where transformers' own token loop runs, its steps are kept alike, so that they share a graph.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -6,7 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bitlathe.compat.transformers import keep_fake_tensors_out_of_caches, registries
+from bitlathe.compat import warn_of_missing
+from bitlathe.compat.transformers import (
+    SLOWER,
+    can_take_over_generation,
+    keep_fake_tensors_out_of_caches,
+    registries,
+)
+from bitlathe.graph.compiled import GenerationOptions
 from bitlathe.graph.inputs import POSITIONS
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
@@ -30,6 +40,17 @@ class TransformersDecoding:
     def adopt(self, module: Any) -> bool:
         keep_fake_tensors_out_of_caches()
         return bool(module.can_generate())
+
+    def take_over_generation(self, module: Any, options: GenerationOptions) -> None:
+        if not can_take_over_generation():
+            return
+        try:
+            from bitlathe.integrations.generation.generate import install
+        except (ImportError, AttributeError) as error:
+            warn_of_missing(f"transformers.generation of the expected kind ({error})", SLOWER)
+            return
+        if module.can_generate():
+            install(module, options)
 
     def prepare(self, keywords: dict[str, Any]) -> bool:
         layers = _filled_layers(keywords)

@@ -1,0 +1,201 @@
+"""One call of `generate()`, from what transformers has prepared to what it would return."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation import utils as outputs
+
+from bitlathe.generation.assistant import Assistant
+from bitlathe.generation.batch import Batch
+from bitlathe.generation.beams import BeamSearch, BeamSettings
+from bitlathe.generation.decoder import Decoder
+from bitlathe.generation.drafts import Lookup
+from bitlathe.generation.sampling import Policy, Sampling
+from bitlathe.generation.sequence import Array, Drafter, Sequence
+from bitlathe.graph.compiled import GenerationOptions
+from bitlathe.integrations.generation import DeclinedError, require
+from bitlathe.integrations.generation.decoders import Decoders, windows_of
+from bitlathe.integrations.generation.prompts import Prompts, Sources
+from bitlathe.integrations.generation.settings import end_tokens, pad_token, policy_of
+
+_LEFT_TO_TRANSFORMERS = (
+    *("output_attentions", "output_hidden_states", "return_token_timestamps", "token_healing"),
+    *("low_memory", "is_assistant", "assistant_tokenizer", "assistant_early_exit", "use_mtp"),
+    "assistant_ensemble_weight",
+)
+_MODES = {"greedy_search", "sample", "assisted_generation", "beam_search", "beam_sample"}
+_KEYWORDS = {"cache", "use_cache", "logits_to_keep", "attention_mask", "position_ids", "input_ids"}
+_KEYWORDS |= {"encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
+_KEYWORDS |= {"decoder_position_ids", "input_features"}
+_OUTPUTS = {  # by whether it is beam search, and whether there is an encoder
+    (False, False): outputs.GenerateDecoderOnlyOutput,
+    (False, True): outputs.GenerateEncoderDecoderOutput,
+    (True, False): outputs.GenerateBeamDecoderOnlyOutput,
+    (True, True): outputs.GenerateBeamEncoderDecoderOutput,
+}
+
+
+def require_served(setting: Callable[[str], Any]) -> None:
+    for name in _LEFT_TO_TRANSFORMERS:
+        require(not setting(name), f"{name} is set")
+    kind = setting("cache_implementation")
+    require(kind in (None, "dynamic", "hybrid"), f"it asks for a {kind} cache")
+    require(setting("use_cache") is not False, "it asks for no cache")
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that can decline comes before the first token, and before anything is changed."""
+
+    model: Any
+    decoders: Decoders
+    options: GenerationOptions
+    streamer: Any
+    assistant: Any  # its `Decoders`, or None
+    has_users_cache: bool
+
+    def run(
+        self,
+        ids: Tensor,
+        logits_processor: list[Any],
+        stopping_criteria: list[Any],
+        generation_config: Any,
+        **keywords: Any,
+    ) -> tuple[Any, str]:
+        """The output, and a line for `explain`."""
+        config, has_encoder = generation_config, bool(self.model.config.is_encoder_decoder)
+        self._require_plain(ids, config, keywords)
+        prompts, sources = self._inputs(ids, config, keywords)
+        decoder, graph = self.decoders.open(self.options.format, sources and sources.shape)
+        caches = sources and sources.caches(decoder, graph.hides_source_padding)
+        sequences = prompts.sequences(decoder, caches)
+        policy, is_watched = policy_of(config, logits_processor, stopping_criteria)
+        is_returned = config.return_dict_in_generate or self.has_users_cache
+        job: Sampling | BeamSearch
+        if config.num_beams > 1:
+            job, note = _beam_search(sequences, ids.numpy().astype(np.int64), policy, config), ""
+        else:
+            job = Sampling(sequences, ids.numpy().astype(np.int64), policy, self._on_tokens())
+            job.reads_padding = is_watched or is_returned
+            note = self._speculate(decoder, sequences, config.max_length - ids.shape[1], config)
+
+        if self.streamer is not None:
+            self.streamer.put(ids)
+        batch = Batch(decoder, [job])
+        batch.run()
+        if self.streamer is not None:
+            self.streamer.end()
+
+        fields = _beam_fields(job, config) if isinstance(job, BeamSearch) else _fields(job)
+        if is_returned:
+            origins = torch.from_numpy(job.origins) if isinstance(job, BeamSearch) else None
+            prompts.export(job.sequences, graph.cache_dtype, origins)
+            if sources is not None:
+                sources.export(keywords["cache"])
+        summary = (
+            f"{config.get_generation_mode().value.replace('_', ' ')}, "
+            f"{fields['sequences'].shape[1] - ids.shape[1]} tokens in {batch.passes} passes, "
+            f"cache in {self.options.format}{note}"
+        )
+        if not config.return_dict_in_generate:
+            return fields["sequences"], summary
+        fields |= {"scores": policy.scores, "logits": policy.logits, "cache": keywords["cache"]}
+        return _OUTPUTS[isinstance(job, BeamSearch), has_encoder](**fields), summary
+
+    def _require_plain(self, ids: Tensor, config: Any, keywords: dict[str, Any]) -> None:
+        require_served(lambda name: getattr(config, name, None))
+        mode = config.get_generation_mode().value
+        require(mode in _MODES, f"it asks for {mode.replace('_', ' ')}")
+        require(self.streamer is None or config.num_beams == 1, "it streams a beam search")
+        require(ids.is_cpu and ids.dim() == 2 and ids.numel(), "its prompt is no tokens on the CPU")
+        require(keywords.get("cache") is not None, "it has no cache")
+        # A model's own way of preparing a step may add inputs, as prompt tuning does.
+        prepared = self.model.prepare_inputs_for_generation(
+            ids, is_first_iteration=True, **keywords
+        )
+        for name, value in (keywords | prepared).items():
+            require(name in _KEYWORDS or value is None or value is False, f"it is given {name}")
+        tokens = prepared.get("decoder_input_ids", prepared.get("input_ids"))
+        is_same = (
+            tokens is not None and tokens.equal(ids) and prepared["cache"] is keywords["cache"]
+        )
+        require(is_same, "the model prepares its steps in a way of its own")
+
+    def _inputs(
+        self, ids: Tensor, config: Any, keywords: dict[str, Any]
+    ) -> tuple[Prompts, Sources | None]:
+        cache, prefix, sources = keywords["cache"], "", None
+        if self.model.config.is_encoder_decoder:
+            is_paired = type(cache) is transformers.EncoderDecoderCache
+            require(is_paired and not any(cache.is_updated.values()), "it continues a cache")
+            windows_of(cache.cross_attention_cache)
+            cache, prefix = cache.self_attention_cache, "decoder_"
+        windows_of(cache)
+        mask, positions = (keywords.get(prefix + x) for x in ("attention_mask", "position_ids"))
+        prompts = Prompts.of(ids, mask, positions, cache)
+        if prefix:
+            repeats = max(config.num_beams, config.num_return_sequences)
+            sources = Sources(self.model, ids, keywords, repeats)
+        return prompts, sources
+
+    def _on_tokens(self) -> Callable[[Array], None] | None:
+        streamer = self.streamer
+        return None if streamer is None else lambda tokens: streamer.put(torch.from_numpy(tokens))
+
+    def _speculate(self, decoder: Decoder, rows: list[Sequence], tokens: int, config: Any) -> str:
+        """Give a lone sequence a drafter. In a batch, every row would wait for the unluckiest."""
+        architecture, is_asked = decoder.architecture, config.prompt_lookup_num_tokens
+        if len(rows) > 1 or not (self.options.speculate or is_asked or self.assistant):
+            return ""
+        if not architecture.is_exact:
+            return ", no drafts: an operator's rounding depends on the number of rows"
+        drafter: Drafter = Lookup(architecture.experience)
+        note, (sequence,) = ", drafts by lookup", rows
+        if self.assistant is not None:
+            try:
+                drafter, note = self._assistant(), ", drafts by the assistant"
+            except DeclinedError as declined:
+                note += f" and not by the assistant: {declined}"
+        last = len(sequence.tokens) + tokens - 1  # the last token is never read
+        sequence.drafter, sequence.limit = drafter, min(last, architecture.context or last)
+        return note
+
+    def _assistant(self) -> Assistant:
+        theirs, ours = (x.model.config for x in (self.assistant, self.decoders))
+        require(not theirs.is_encoder_decoder and not ours.is_encoder_decoder, "it has an encoder")
+        sizes = {config.get_text_config().vocab_size for config in (theirs, ours)}
+        require(len(sizes) == 1, "it has another vocabulary")
+        return Assistant(self.assistant.open(self.options.format)[0])
+
+
+def _beam_search(sequences: list[Sequence], ids: Array, policy: Policy, config: Any) -> BeamSearch:
+    beams, early = config.num_beams, config.early_stopping
+    continuations = beams * max(2, 1 + len(end_tokens(config)))  # enough that do not end
+    settings = BeamSettings(beams, continuations, config.max_length, config.length_penalty, early)
+    return BeamSearch(sequences, ids, policy, settings)
+
+
+def _fields(job: Sampling) -> dict[str, Any]:
+    return {"sequences": torch.from_numpy(job.ids)}
+
+
+def _beam_fields(job: BeamSearch, config: Any) -> dict[str, Any]:
+    best = [each for own in job.hypotheses for each in own[: config.num_return_sequences]]
+    ends = end_tokens(config)
+    fill = (pad_token(config) or ends[0]) if ends else -1
+
+    def padded(rows: list[Array], value: int) -> Tensor:
+        tensors = list(map(torch.from_numpy, rows))
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value)
+
+    scores = torch.tensor([each.score for each in best], dtype=torch.float32)
+    return {
+        "sequences": padded([each.ids for each in best], fill),
+        "beam_indices": padded([each.parents for each in best], -1),
+        "sequences_scores": scores if config.output_scores else None,
+    }

@@ -1,0 +1,123 @@
+"""`generate()` of a compiled model.
+
+transformers prepares the call as always, and hands it to our loop through `custom_generate`. If the
+loop declines, the call starts again without it. Nothing but the one model is changed.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import update_wrapper
+from inspect import signature
+from types import MethodType
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from bitlathe.compat import transformers as compat
+from bitlathe.dispatch import Choice, best_target, record
+from bitlathe.dispatch.isa import REFERENCE
+from bitlathe.graph.compiled import GenerationOptions, objection_to_plans
+from bitlathe.integrations.decoding import CACHE_KEYWORDS
+from bitlathe.integrations.generation import DeclinedError, require
+from bitlathe.integrations.generation.call import Call, require_served
+from bitlathe.integrations.generation.decoders import Decoders
+from bitlathe.integrations.generation.settings import stop_string_criterion
+
+_KERNEL = "generate.native"
+_CALL: ContextVar[Call] = ContextVar("call")
+# The tensors that we know. With any other, as with a picture, an encoder would run for nothing.
+_TENSORS = {"inputs", "input_ids", "input_features", "attention_mask", "position_ids"}
+_TENSORS |= {"decoder_input_ids", "decoder_attention_mask", "prompt_ids"}
+_TENSORS |= {"negative_prompt_ids", "negative_prompt_attention_mask"}
+
+
+class Generate:
+    """It stands in one model's `generate` attribute. A copy or a pickle gets the usual method."""
+
+    def __init__(self, model: Any, options: GenerationOptions) -> None:
+        self.model, self.options, self.decoders = model, options, Decoders(model)
+        self._assistant: Decoders | None = None  # the last one
+        self._theirs = MethodType(type(model).generate, model)
+        self._signature = signature(self._theirs)
+        update_wrapper(self, self._theirs, updated=())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.model, "generate")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(self._signature.parameters, args, strict=False))
+        try:
+            require(len(named) == len(args) and not named.keys() & kwargs, "it is called wrongly")
+            return self._ours(named | kwargs)
+        except DeclinedError as declined:
+            reasons = {_KERNEL: str(declined)}
+        record(Choice("generate", "transformers", REFERENCE, "the token loop", reasons))
+        return self._theirs(*args, **kwargs)
+
+    def _ours(self, keywords: dict[str, Any]) -> Any:
+        model = self.model
+
+        def setting(name: str) -> Any:
+            configs = keywords.get("generation_config"), model.generation_config
+            values = (getattr(config, name, None) for config in configs)
+            return keywords.get(name, next((x for x in values if x is not None), None))
+
+        self._require_known(keywords)
+        require_served(setting)
+        self.decoders.require_traceable()
+        # `custom_generate` would be given none of these.
+        streamer, assistant, tokenizer = (
+            keywords.pop(name, None) for name in ("streamer", "assistant_model", "tokenizer")
+        )
+        if (strings := setting("stop_strings")) is not None:
+            require(tokenizer is not None, "its stop strings come without a tokenizer")
+            strings = (strings,) if isinstance(strings, str) else tuple(strings)
+            criteria = transformers.StoppingCriteriaList(keywords.get("stopping_criteria") or ())
+            if not any(type(each) is transformers.StopStringCriteria for each in criteria):
+                criteria.append(stop_string_criterion(tokenizer, len(tokenizer), strings))
+            keywords |= {"stop_strings": None, "stopping_criteria": criteria}
+        has_cache = any(keywords.get(name) is not None for name in CACHE_KEYWORDS)
+        helper = None if assistant is None else self._decoders_of(assistant)
+        token = _CALL.set(Call(model, self.decoders, self.options, streamer, helper, has_cache))
+        try:
+            return self._theirs(**keywords, custom_generate=_loop)
+        finally:
+            _CALL.reset(token)
+
+    def _decoders_of(self, assistant: Any) -> Decoders:
+        """An assistant that is not compiled gets a graph too, and is otherwise left alone."""
+        if isinstance(generate := vars(assistant).get("generate"), Generate):
+            return generate.decoders
+        if self._assistant is None or self._assistant.model is not assistant:
+            self._assistant = Decoders(assistant)
+        return self._assistant
+
+    def _require_known(self, keywords: dict[str, Any]) -> None:
+        with torch.no_grad():
+            objection = objection_to_plans()
+        require(objection is None, str(objection))
+        require(best_target() is not None, "generated code is off")
+        require(keywords.pop("custom_generate", None) is None, "it is given custom_generate")
+        require(not keywords.get("synced_gpus"), "it keeps in step with other processes")
+        own = compat.own_decoding_step(self.model)
+        require(own is None, f"the model has its own {own}")
+        for name, value in keywords.items():
+            require(name in _TENSORS or not isinstance(value, Tensor), f"it is given {name}")
+
+
+def _loop(model: Any, input_ids: Tensor, **keywords: Any) -> Any:
+    call = _CALL.get()
+    require(model is call.model, "another model writes its tokens")
+    output, summary = call.run(input_ids, **keywords)
+    record(Choice("generate", _KERNEL, getattr(best_target(), "name", REFERENCE), summary))
+    return output
+
+
+def install(model: Any, options: GenerationOptions) -> None:
+    present: Callable[..., Any] | None = vars(model).get("generate")
+    if isinstance(present, Generate) and present.model is model:
+        present.options = options
+    elif present is None or present == MethodType(type(model).generate, model):
+        vars(model)["generate"] = Generate(model, options)
