@@ -87,7 +87,7 @@ def test_bad_arguments_change_nothing(arguments, kind, message):
 
 
 def test_other_mistakes_are_named():
-    with pytest.raises(TypeError, match="must be a torch.nn.Module, not str"):
+    with pytest.raises(TypeError, match="takes a torch.nn.Module .*, not str"):
         bl.quantize("gpt2")
     with pytest.raises(ValueError, match="matches no layer to quantize"):
         bl.quantize(mlp(), layers={"1": "int8"})

@@ -56,7 +56,8 @@ def test_routes_on_awkward_numbers(layer, x, route):
     wide = nn.Linear(20_000, 4, bias=False)
     signs = torch.tensor([1.0, -1.0])
     wide.weight.data = torch.cartesian_prod(signs, signs).repeat(1, 10_000)
-    sums = bl.quantize(wide, scheme)(wide.weight.data)
+    unrotated = bl.Scheme(matmul=route, hadamard=False)  # so that every code is extreme
+    sums = bl.quantize(wide, unrotated)(wide.weight.data)
     torch.testing.assert_close(sums, wide(wide.weight.data), rtol=2e-4, atol=1e-2)
 
 

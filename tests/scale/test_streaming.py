@@ -138,11 +138,13 @@ def test_old_files_with_other_names_and_both_tied_weights(tmp_path, head_differs
         bl.Scheme("int8", group_size="tensor"),
         bl.Scheme("int3", group_size=24, hadamard=True),
         bl.Scheme("uint4", codebook=True, svd_rank=2),
+        bl.Scheme(),
     ],
-    ids=["one scale", "rotated", "extras"],
+    ids=["one scale", "rotated", "extras", "a shared mean"],
 )
 def test_other_schemes_give_the_same_bytes(scheme, small_blocks, tmp_path):
     model = nn.Sequential(nn.Linear(64, 100, bias=False))
+    model[0].weight.data += torch.randn(64)
     save_file(model.state_dict(), tmp_path / "weights")
     expected = bl.quantize(model[0], scheme).state_dict()["weight"]
     model[0].weight = nn.Parameter(defer(tensor_files.stored_in(tmp_path / "weights")["0.weight"]))
@@ -165,8 +167,10 @@ def test_no_weight_is_read_before_its_shard_or_in_one_piece(small_blocks, tmp_pa
 
     monkeypatch.setattr(streaming, "fit_weight", watched_fit)
     monkeypatch.setattr(tensor_files.Stored, "mapped", watched_read)
-    assert quantize(tmp_path / "source", tmp_path / "out").exit_code == 0
+    assert quantize(tmp_path / "source", tmp_path / "plain", "--no-hadamard").exit_code == 0
     assert fitted[0][1] <= 2  # the first weight, and the router, which stays float
+    # Plain int8 first looks at every matrix's columns, a block at a time.
+    assert quantize(tmp_path / "source", tmp_path / "out").exit_code == 0
     assert max(size for size, _ in fitted) < 2 * (2 * 96 * 64)  # of eight experts
 
 

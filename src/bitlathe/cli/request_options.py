@@ -102,8 +102,12 @@ def _refined(
         int, Option(metavar="N", help="Keep the N strongest directions of each weight in float.")
     ] = 0,
     hadamard: Annotated[
-        bool, Option("--hadamard", help="Rotate the inputs to spread outliers.")
-    ] = False,
+        bool | None,
+        Option(
+            "--hadamard/--no-hadamard",
+            help="Rotate the inputs to spread outliers. Plain int8 chooses for each layer.",
+        ),
+    ] = None,
     codebook: Annotated[bool, Option("--codebook", help="Learn each weight's levels.")] = False,
     static: Annotated[
         bool, Option("--static", help="Fix the activations' scales by calibration.")
@@ -114,7 +118,11 @@ def _refined(
     if static and not (calibration or self_calibrate):
         raise ValueError("--static needs --calibration PATH or --self-calibrate")
     scheme = replace(
-        basic.recipe.scheme, svd_rank=svd_rank, hadamard=hadamard, codebook=codebook, static=static
+        basic.recipe.scheme,
+        svd_rank=svd_rank,
+        hadamard="auto" if hadamard is None else hadamard,
+        codebook=codebook,
+        static=static,
     )
     refined = replace(
         basic,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bitlathe.formats.rotation import Rotation
+from bitlathe.formats.rotation import Rotation, rotated_inputs
 
 _LARGEST = 1e15  # sums of squares must stay finite
 _STRIP = 256
@@ -19,9 +19,10 @@ def bytes_for(columns: int) -> int:
 
 @dataclass
 class Inputs:
-    """Sums over all rows seen, after the format's rotation."""
+    """Sums over all rows seen, after the format's column scales and rotation."""
 
     rotation: Rotation | None
+    column_scales: Tensor | None = None
     energy: Tensor | None = None  # [columns]: the sum of squares
     moments: Tensor | None = None  # [columns, columns]: the sum of outer products
     count: int = 0
@@ -29,7 +30,7 @@ class Inputs:
     high: float = 0.0
 
     def add(self, rows: Tensor) -> None:
-        rows = rows.float() if self.rotation is None else self.rotation.apply(rows.float())
+        rows = rotated_inputs(rows.float(), self.rotation, self.column_scales)
         self.widen_range(rows)
         columns = rows.shape[1]
         if self.energy is None:

@@ -8,10 +8,11 @@ from torch import Tensor
 from bitlathe.fit.bounded import bounded_codes, widened_scaling
 from bitlathe.fit.codebook import learn_ramps, scaler_for
 from bitlathe.fit.feedback import codes_with_feedback
-from bitlathe.fit.groups import fit_scaling, nearest_codes
+from bitlathe.fit.groups import fit_scaling, nearest_codes, rows_at_once
 from bitlathe.fit.importance import guessed_importance, is_worth_guessing
 from bitlathe.fit.inputs import Inputs
 from bitlathe.fit.low_rank import strongest_directions
+from bitlathe.fit.priors import NO_PRIOR, Prior, codes_for_smooth_images, mean_as_factors
 from bitlathe.fit.scales import Scaler
 from bitlathe.formats.weights import Coded, WeightFormat
 
@@ -21,7 +22,9 @@ def is_fitted_whole(format: WeightFormat, rows: int, columns: int) -> bool:
 
     Other matrices are fitted as one: a stack may hold thousands.
     """
-    return bool(format.extras(rows, columns)) or is_worth_guessing(format, rows)
+    # Beside column scales every extra comes from the prior, which has seen all rows already.
+    has_fitted_extras = bool(format.extras(rows, columns)) and not format.column_scales
+    return has_fitted_extras or is_worth_guessing(format, rows)
 
 
 def fit_weight(
@@ -30,6 +33,7 @@ def fit_weight(
     inputs: Sequence[Inputs] | None = None,
     *,
     one_scale: bool = False,
+    prior: Prior = NO_PRIOR,
 ) -> Coded:
     """Quantize `[*stack, rows, columns]`. Calibration gives `inputs`, one for each matrix.
 
@@ -49,7 +53,7 @@ def fit_weight(
     seen = inputs or [Inputs(None)] * len(matrices)
     with torch.autocast(weight.device.type, enabled=False):
         fits = [
-            _fit_matrix(*pair, format, one_scale, guesses)
+            _fit_matrix(*pair, format, prior, one_scale, guesses)
             for pair in zip(matrices, seen, strict=True)
         ]
 
@@ -66,20 +70,30 @@ def fit_weight(
 
 
 def _fit_matrix(
-    matrix: Tensor, inputs: Inputs, format: WeightFormat, one_scale: bool, guesses: bool
+    matrix: Tensor,
+    inputs: Inputs,
+    format: WeightFormat,
+    prior: Prior,
+    one_scale: bool,
+    guesses: bool,
 ) -> Coded:
     importance = guessed_importance(matrix) if guesses else inputs.importance()
     moments = inputs.damped_moments()
     scaler = Scaler(format, format.grid)
     extras: dict[str, Tensor] = {}
-    if format.rotation:
-        matrix = format.rotation.apply(matrix.float())
+    if prior.column_scales is not None:
+        extras["column_scales"] = prior.column_scales
+    matrix = _rotated(matrix, format, prior)
     if format.rank:
-        factors = strongest_directions(matrix.float(), format.rank, importance)
+        if prior.mean is None:
+            factors = strongest_directions(matrix.float(), format.rank, importance)
+        else:
+            mean = _rotated(prior.mean[None], format, prior)[0]
+            factors = mean_as_factors(matrix, mean, format.factor_dtype)
         up, down = (factor.to(format.factor_dtype) for factor in factors)
         matrix = matrix.float().addmm(up.float().T, down.float(), alpha=-1)
         extras |= {"up": up, "down": down}
-    if (format.rotation or format.rank) and not matrix.isfinite().all():
+    if format.is_refined and not torch.stack(matrix.aminmax()).isfinite().all():
         raise ValueError("the weight is too large to rotate or factor in float32")
     if format.codebook:
         extras["ramps"] = learn_ramps(matrix, format, importance, one_scale=one_scale)
@@ -88,9 +102,22 @@ def _fit_matrix(
     scaling = fit_scaling(matrix, scaler, importance, one_scale=one_scale)
     if format.bounded:
         scaling = widened_scaling(matrix, scaling, one_scale=one_scale)
-    if moments is None:
-        codes = nearest_codes(matrix, scaler, scaling)
-    else:
+    if moments is not None:
         codes = codes_with_feedback(matrix, scaler, scaling, moments)
+    elif prior.taps:
+        codes = codes_for_smooth_images(matrix, scaler, scaling, prior.taps)
+    else:
+        codes = nearest_codes(matrix, scaler, scaling)
     codes = bounded_codes(codes, format.grid) if format.bounded else codes
     return Coded(format, codes, scaling, extras)
+
+
+def _rotated(matrix: Tensor, format: WeightFormat, prior: Prior) -> Tensor:
+    """Divided by any column scales and then rotated, a few rows at a time to stay in cache."""
+    if not (format.rotation or format.column_scales):
+        return matrix
+    out, rows = matrix.new_empty(matrix.shape, dtype=torch.float32), rows_at_once(matrix.shape[1])
+    for part, own in zip(matrix.split(rows), out.split(rows), strict=True):
+        part = part.float() if prior.column_scales is None else part.float() / prior.column_scales
+        own.copy_(format.rotation.apply(part) if format.rotation else part)
+    return out

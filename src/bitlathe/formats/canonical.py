@@ -56,7 +56,7 @@ class Header:
                 f"a weight needs two or more axes, each of 1 to {LARGEST_SIDE} elements; "
                 f"this one has shape {list(self.shape)}"
             )
-        if self.format.rotation and self.shape[-1] % self.format.rotation.run:
+        if self.format.rotation and not self.format.rotation.suits(self.shape[-1]):
             raise ValueError(f"{self.shape[-1]} columns are no whole number of rotated runs")
         if self.format.bounded and not self.format.may_be_bounded:
             raise ValueError(f"no weight is {self.format}")
@@ -74,11 +74,12 @@ class Header:
         }
         optional = {
             "codebook": format.codebook,
-            "rotation": format.rotation and astuple(format.rotation),
+            "rotation": format.rotation and astuple(format.rotation)[: 2 + format.rotation.signed],
             "rank": format.rank,
             "factor_dtype": format.rank and dtype_name(format.factor_dtype),
             "static": format.static,
             "bounded": format.bounded,
+            "column_scales": format.column_scales,
         }
         fields |= {name: value for name, value in optional.items() if value}
         return json.dumps(fields, separators=(",", ":"))
@@ -114,6 +115,7 @@ def _format(fields: dict[str, Any]) -> WeightFormat:
         rotation=Rotation(*fields["rotation"]) if "rotation" in fields else None,
         factor_dtype=_dtype_named(fields.get("factor_dtype", "bfloat16"), SCALE_DTYPES),
         bounded=bool(fields.get("bounded")),
+        column_scales=bool(fields.get("column_scales")),
     )
 
 
@@ -139,7 +141,9 @@ def _chunks(header: Header, parts: Iterable[Coded]) -> Iterator[Tensor]:
     for part in parts:
         yield to_stream(part.codes, header.format.number.bits).flatten()
         arrays.append({"scaling": part.scaling, **part.extras})
-    yield from (_as_bytes(own[name]) for name in _arrays(header) for own in arrays)
+    for name in _arrays(header):  # the parts of one matrix all repeat what its columns share
+        is_shared = name in ("down", "column_scales") and len(header.shape) == 2
+        yield from (_as_bytes(own[name]) for own in (arrays[:1] if is_shared else arrays))
 
 
 def _opening(header: Header) -> bytearray:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from bitlathe.formats.catalog import FLOAT8_E4M3, FLOAT16
 from bitlathe.formats.numbers import Float
+from bitlathe.formats.rotation import USUAL_RUN
 
 BYTE_LIMIT = 127
 
@@ -40,6 +41,10 @@ ROUTES = {
         Route("dequantize", limit=None),
     )
 }
+# What `auto` means for the rotated weights of plain `int8`. Rotation evens out a run, and a scale
+# of its own keeps a massive activation from costing the other runs their precision.
+BYTES_BY_RUN = Route(f"int8 in runs of {USUAL_RUN}", limit=BYTE_LIMIT, group=USUAL_RUN)
+WORDS_BY_RUN = Route(f"int16 in runs of {USUAL_RUN}", limit=32767, group=USUAL_RUN)
 # What `auto` means for a static convolution. After a ReLU it has twice the levels of `int8`.
 STATIC_BYTES = Route("int8 with a zero point", limit=BYTE_LIMIT, has_zero_point=True)
 

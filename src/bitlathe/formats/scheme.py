@@ -1,12 +1,13 @@
 """The user's description of how to quantize."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 import numpy as np
 import torch
 
 from bitlathe.formats.catalog import number_named
+from bitlathe.formats.default import ROWS, Use, default_format
 from bitlathe.formats.names import look_up
 from bitlathe.formats.numbers import Integer
 from bitlathe.formats.rotation import Rotation
@@ -35,7 +36,9 @@ class Scheme:
         svd_rank: Keep this many of the weight's strongest directions in bfloat16, and quantize
             only the rest. A smaller matrix keeps as many as it has.
         hadamard: Rotate runs of up to 256 inputs, which spreads outliers among weights and
-            activations. The width must be a multiple of 4; any other is left unrotated.
+            activations. With `True`, a width that is no multiple of 4 is left unrotated. `"auto"`
+            is `False`, except in plain `int8` with no other option, where bitlathe chooses the
+            rotation and the scales for each weight.
         codebook: Learn the levels of each matrix, for integers of up to 8 bits.
         static: Fix the activations' scale from the calibration batches. Larger inputs saturate.
     """
@@ -46,7 +49,7 @@ class Scheme:
     group_size: int | Literal["auto", "row", "tensor"] = "auto"
     offset: bool | Literal["auto"] = "auto"
     svd_rank: int = 0
-    hadamard: bool = False
+    hadamard: bool | Literal["auto"] = "auto"
     codebook: bool = False
     static: bool = False
 
@@ -59,6 +62,14 @@ class Scheme:
         self._check_types()
         self._check_combination()
 
+    @property
+    def _is_default(self) -> bool:
+        return self == _DEFAULT
+
+    def _is_met_by(self, stored: "Scheme") -> bool:
+        """Whether a weight made by `stored` is as asked. In version 1, `hadamard` was False."""
+        return stored in (self, replace(self, hadamard=self.hadamard is True))
+
     def _check_types(self) -> None:
         sized = type(self.group_size) is int and 0 < self.group_size <= LARGEST_GROUP
         if not sized and self.group_size not in ("auto", "row", "tensor"):
@@ -66,13 +77,14 @@ class Scheme:
                 "group_size must be 'auto', 'row', 'tensor' or a whole number from 1 to "
                 f"{LARGEST_GROUP}, not {self.group_size!r}"
             )
-        if not isinstance(self.offset, bool) and self.offset != "auto":
-            raise ValueError(f"offset must be True, False or 'auto', not {self.offset!r}")
+        for name in ("offset", "hadamard"):
+            if not isinstance(value := getattr(self, name), bool) and value != "auto":
+                raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
         if type(self.svd_rank) is not int or not 0 <= self.svd_rank <= LARGEST_RANK:
             raise ValueError(
                 f"svd_rank must be a whole number from 0 to {LARGEST_RANK}, not {self.svd_rank!r}"
             )
-        for name in ("hadamard", "codebook", "static"):
+        for name in ("codebook", "static"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
 
@@ -93,6 +105,9 @@ class Scheme:
             )
 
 
+_DEFAULT = Scheme()
+
+
 def as_scheme(scheme: Scheme | str) -> Scheme:
     if isinstance(scheme, Scheme):
         return scheme
@@ -101,7 +116,9 @@ def as_scheme(scheme: Scheme | str) -> Scheme:
     raise TypeError(f"a scheme is a name such as 'int8' or a bitlathe.Scheme, not {scheme!r}")
 
 
-def weight_format(scheme: Scheme, shape: tuple[int, ...] | None = None) -> WeightFormat:
+def weight_format(
+    scheme: Scheme, shape: tuple[int, ...] | None = None, use: Use = ROWS
+) -> WeightFormat:
     """Settle the scheme's automatic choices. Rotation and rank depend on the weight's shape."""
     number = number_named(scheme.weights)
     narrow = number.bits < 8
@@ -109,14 +126,17 @@ def weight_format(scheme: Scheme, shape: tuple[int, ...] | None = None) -> Weigh
     size = scheme.group_size
     group = size if isinstance(size, int) else named_groups[size]
     usual_offset = number.low >= 0 or (narrow and isinstance(number, Integer))
-    return WeightFormat(
+    format = WeightFormat(
         number,
         group,
         offset=usual_offset if scheme.offset == "auto" else scheme.offset,
         # bfloat16 has float32's range, and codes are chosen after the scale is rounded to it.
         scale_dtype=torch.bfloat16 if narrow and group is not None else torch.float32,
         codebook="matrix" if scheme.codebook else None,
-        rotation=Rotation.fitting(shape[-1]) if scheme.hadamard and shape else None,
+        rotation=Rotation.fitting(shape[-1]) if scheme.hadamard is True and shape else None,
         rank=min([scheme.svd_rank, *(shape or ())[-2:]]),
         static=scheme.static,
     )
+    if shape and scheme._is_default:
+        return default_format(format, shape, use)
+    return replace(format, bounded=use.is_dense_filter and format.may_be_bounded)

@@ -14,9 +14,12 @@ from bitlathe.formats.weights import Coded, WeightFormat
 def covering_columns(format: WeightFormat, wanted: range, columns: int) -> range:
     """`wanted`, widened to whole groups, rotated runs and blocks, none of which can be cut."""
     unit = math.lcm(BLOCK, format.group or 1, format.rotation.run if format.rotation else 1)
-    return range(
-        wanted.start - wanted.start % unit, min(wanted.stop + -wanted.stop % unit, columns)
-    )
+    start, stop = wanted.start - wanted.start % unit, wanted.stop + -wanted.stop % unit
+    if format.rotation:  # a last run that overlaps the one before ties the two together
+        tied = format.rotation.spans(columns)[1:]
+        if tied and stop > (first := tied[0].start - tied[0].start % unit):
+            return range(min(start, first), columns)
+    return range(start, min(stop, columns))
 
 
 def read_slice(data: Tensor, rows: range, columns: range) -> tuple[Header, Coded]:
@@ -27,7 +30,9 @@ def read_slice(data: Tensor, rows: range, columns: range) -> tuple[Header, Coded
 
     def of(name: str, array: Tensor) -> Tensor:
         groups = range(columns.start // (format.group or 2**31), format.groups(columns.stop))
+        spans: dict[str, tuple[range | None, ...]]
         spans = {"scaling": (rows, groups), "down": (None, columns), "up": (None, rows)}
+        spans["column_scales"] = (columns,)
         return array[tuple(map(_as_slice, spans.get(name, ())))]
 
     span = slice(stream_bytes(columns.start, bits), stream_bytes(columns.stop, bits))

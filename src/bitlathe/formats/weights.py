@@ -30,7 +30,8 @@ class Extra(NamedTuple):
 class WeightFormat:
     """A weight is `level * scale + offset`, with a scale for each group of a row.
 
-    To that matrix any low-rank term `up.T @ down` is added, and then any rotation is applied.
+    To that matrix any low-rank term `up.T @ down` is added. Then any rotation is undone, and
+    each column is multiplied by its own scale, if it has one.
     """
 
     number: Number
@@ -44,6 +45,7 @@ class WeightFormat:
     factor_dtype: torch.dtype = torch.bfloat16  # of `up` and `down`
     static: bool = False  # whether calibration has fixed the range of the (rotated) inputs
     bounded: bool = False  # as `bounded.py` describes
+    column_scales: bool = False  # the activations are multiplied by them, before any rotation
 
     @cached_property
     def grid(self) -> Number:
@@ -78,12 +80,21 @@ class WeightFormat:
 
     @property
     def is_refined(self) -> bool:
-        return self.rotation is not None or self.rank > 0
+        return self.rotation is not None or self.rank > 0 or self.column_scales
+
+    @property
+    def shapes_its_inputs(self) -> bool:
+        """Whether rounding a row takes numbers from the weight, so no other layer can share it."""
+        return self.rank > 0 or self.column_scales or self.static
+
+    @property
+    def is_byte_wide(self) -> bool:
+        return self.number.bits <= 8
 
     @property
     def is_plain(self) -> bool:
         """Integers of at most 8 bits, and nothing but their scaling."""
-        return self.has_integer_codes and self.number.bits <= 8 and not self.is_refined
+        return self.has_integer_codes and self.is_byte_wide and not self.is_refined
 
     @property
     def may_be_bounded(self) -> bool:
@@ -113,6 +124,8 @@ class WeightFormat:
         if self.rank:
             extras["down"] = Extra((self.rank, columns), self.factor_dtype)
             extras["up"] = Extra((self.rank, rows), self.factor_dtype)
+        if self.column_scales:
+            extras["column_scales"] = Extra((columns,), torch.bfloat16)
         return extras
 
     def __str__(self) -> str:
@@ -122,6 +135,7 @@ class WeightFormat:
             "codebook" if self.codebook == "matrix" else "a codebook each": self.codebook,
             f"Hadamard {self.rotation and self.rotation.run}": self.rotation,
             f"rank {self.rank}": self.rank,
+            "column scales": self.column_scales,
             "static": self.static,
             "bounded": self.bounded,
         }
@@ -147,7 +161,11 @@ class Coded:
         values = self.scaled_levels()
         if self.format.rank:
             values += (self.extras["up"].double().mT @ self.extras["down"].double()).float()
-        return values if self.format.rotation is None else self.format.rotation.apply(values)
+        if self.format.rotation:
+            values = self.format.rotation.apply(values, inverse=True)
+        if self.format.column_scales:
+            values *= self.extras["column_scales"][..., None, :]
+        return values
 
     def scaled_levels(self, route: Route | None = None) -> Tensor:
         """What the codes and scaling alone stand for, or what a route takes them for."""

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from bitlathe.compat.torch import autocast_off
 from bitlathe.fit.inputs import Inputs, bytes_for
-from bitlathe.formats.scheme import Scheme, weight_format
+from bitlathe.formats.scheme import Scheme
 from bitlathe.models.batches import Batch, call, in_eval_mode
 from bitlathe.models.sites import Site
 from bitlathe.models.watching import Watched, Watching
@@ -134,8 +134,8 @@ def _has_range(inputs: list[Inputs] | None) -> bool:
 
 
 def _blank_inputs(site: Site, scheme: Scheme) -> list[Inputs]:
-    shape = site.arrangement().stored
-    return [Inputs(weight_format(scheme, shape).rotation) for _ in range(math.prod(shape[:-2]))]
+    (format, prior), stack = site.settled(scheme), site.arrangement().stored[:-2]
+    return [Inputs(format.rotation, prior.column_scales) for _ in range(math.prod(stack))]
 
 
 def _can_use_inputs(site: Site) -> bool:

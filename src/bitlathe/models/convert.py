@@ -113,7 +113,7 @@ def quantize_site(
     """Quantize `value` as the weight of `site`. Errors name the layer."""
     with trying_to("quantize", site.main.name):
         if isinstance(value, QuantizedWeight):
-            if value._qweight.scheme == scheme:
+            if scheme._is_met_by(value._qweight.scheme):
                 return value
             raise ValueError(
                 f"it is already quantized as {value._qweight._header.format}; start from the "

@@ -8,7 +8,7 @@ from torch import nn
 import bitlathe.nn
 from bitlathe.models.computed import computed_weights
 from bitlathe.nn._conv import CONVOLUTIONS, arrange_filter
-from bitlathe.nn._weight import Arrangement
+from bitlathe.nn._weight import Arrangement, RecurrentArrangement
 
 Shape = tuple[int, ...]
 
@@ -72,7 +72,7 @@ KINDS = (
     Kind("linear", _conv1d_weights, lambda _, shape: Arrangement.of(shape, transposed=True)),
     Kind("convolution", _instances(CONVOLUTIONS, "weight"), arrange_filter, any_size=True),
     Kind("attention", _instances(nn.MultiheadAttention, *_PROJECTIONS), _arrange_attention),
-    Kind("recurrent", _recurrent_weights),
+    Kind("recurrent", _recurrent_weights, lambda _, shape: RecurrentArrangement.of(shape)),
     Kind("experts", _expert_weights, _arrange_experts),
 )
 # Any other parameter with two or more axes. It is quantized only where `layers` names it.

@@ -8,6 +8,9 @@ from itertools import accumulate
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from bitlathe.fit.priors import NO_PRIOR, Prior, settle_format
+from bitlathe.formats.scheme import Scheme, weight_format
+from bitlathe.formats.weights import WeightFormat
 from bitlathe.models.computed import computed_weights
 from bitlathe.models.kinds import ALSO_FLOAT, OTHER, SWAPS, Kind, weight_kinds
 from bitlathe.nn._hooks import add_hooks, quantized_parameters, relist_parameters, remove_hooks
@@ -77,6 +80,14 @@ class Site:
 
     def arrangement(self) -> Arrangement:
         return self.main.kind.arrange(self.main.module, tuple(self.main.value().shape))
+
+    def settled(self, scheme: Scheme) -> tuple[WeightFormat, Prior]:
+        """What the scheme will make of this weight. One without values is taken to be ordinary."""
+        arrangement, value = self.arrangement(), self.main.value()
+        if not self.has_floats():
+            return weight_format(scheme, arrangement.stored, arrangement.use), NO_PRIOR
+        shape, use = arrangement.stored, arrangement.use
+        return settle_format(scheme, shape, lambda: [arrangement.to_stored(value.detach())], use)
 
     def assign(self, weight: Tensor) -> None:
         for place in self.places:

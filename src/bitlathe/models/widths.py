@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bitlathe.formats.catalog import number_named
 from bitlathe.formats.numbers import Float
 from bitlathe.formats.panels import Panels
-from bitlathe.formats.scheme import Scheme, weight_format
+from bitlathe.formats.scheme import Scheme
 from bitlathe.models import sensitivity
 from bitlathe.models.batches import Batch
 from bitlathe.models.recipe import Decisions, Recipe, output_heads, pattern_for
@@ -86,13 +86,12 @@ def _ladder(scheme: Scheme) -> list[Scheme]:
 
 def _error(site: Site, scheme: Scheme, *, sampled: bool) -> float:
     """Relative, and without calibration."""
-    stored = site.arrangement().to_stored(site.main.value().detach())
+    value, arrangement = site.main.value().detach(), site.arrangement()
     if sampled and not scheme.svd_rank:  # a few rows would be all low-rank term
-        stored = stored.flatten(0, -2)[:: max(1, stored.numel() // _SAMPLE)]
+        value = arrangement.to_stored(value).flatten(0, -2)[:: max(1, value.numel() // _SAMPLE)]
+        arrangement = Arrangement.of(value.shape)
     with trying_to("quantize", site.main.name):
-        weight = quantize_weight(
-            stored, replace(scheme, static=False), Arrangement.of(stored.shape)
-        )
+        weight = quantize_weight(value, replace(scheme, static=False), arrangement)
     return weight._error or 0.0
 
 
@@ -169,8 +168,7 @@ def _squares(weight: Tensor) -> float:
 
 
 def _bytes(site: Site, scheme: Scheme) -> int:
-    shape = site.arrangement().stored
-    return Panels(weight_format(scheme, shape), shape).nbytes + _HEADER_BYTES
+    return Panels(site.settled(scheme)[0], site.arrangement().stored).nbytes + _HEADER_BYTES
 
 
 def _model_bytes(model: nn.Module, choices: Decisions) -> int:

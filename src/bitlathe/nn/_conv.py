@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 
+from bitlathe.formats.default import Use
 from bitlathe.formats.filters import filter_axes, groups_to_columns, groups_to_rows
 from bitlathe.nn._functions import _is_activation
 from bitlathe.nn._layers import _QuantizedLayer
@@ -32,8 +33,9 @@ class FilterArrangement(Arrangement):
     groups: int  # that move from the inputs to the outputs: only a transposed filter has several
 
     @property
-    def is_dense_filter(self) -> bool:
-        return self.shape[self.axes[-1]] > self.groups
+    def use(self) -> Use:
+        is_dense = self.shape[self.axes[-1]] > self.groups
+        return Use("transposed filter" if self.axes[0] else "filter", self.shape[2:], is_dense)
 
     def to_stored(self, weight: Tensor) -> Tensor:
         return groups_to_rows(weight.permute(self.axes), self.groups).reshape(self.stored)

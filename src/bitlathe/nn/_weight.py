@@ -15,6 +15,7 @@ from torch import Tensor
 from bitlathe.compat.torch import has_dispatch_mode, wrapper_subclass
 from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.canonical import Header, read_header
+from bitlathe.formats.default import ROWS, Use
 from bitlathe.formats.scheme import Scheme
 from bitlathe.nn._read_only import refuse_write
 from bitlathe.ops._qweight import QWeight
@@ -50,9 +51,8 @@ class Arrangement:
         return cls(tuple(shape), axes, tuple(shape[axis] for axis in axes))
 
     @property
-    def is_dense_filter(self) -> bool:
-        """Whether it is a convolution's, and not a depthwise one's."""
-        return False
+    def use(self) -> Use:
+        return ROWS
 
     def to_stored(self, weight: Tensor) -> Tensor:
         return weight.permute(self.axes).reshape(self.stored)
@@ -64,6 +64,12 @@ class Arrangement:
     def permuted(self, order: list[int]) -> "Arrangement":
         shape = tuple(self.shape[axis] for axis in order)
         return Arrangement(shape, tuple(order.index(axis) for axis in self.axes), self.stored)
+
+
+class RecurrentArrangement(Arrangement):
+    @property
+    def use(self) -> Use:
+        return Use("recurrent")
 
 
 class QuantizedWeight(Tensor):
@@ -215,7 +221,7 @@ def quantize_weight(
     weight: Tensor, scheme: Scheme, arrangement: Arrangement, inputs: list[Inputs] | None = None
 ) -> QuantizedWeight:
     stored = arrangement.to_stored(weight.detach())
-    qweight = QWeight._fit(stored, scheme, inputs, meets_images=arrangement.is_dense_filter)
+    qweight = QWeight._fit(stored, scheme, inputs, use=arrangement.use)
     return as_parameter(QuantizedWeight(qweight, arrangement, _relative_error(qweight, stored)))
 
 

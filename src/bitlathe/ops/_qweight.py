@@ -11,8 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import record
 from bitlathe.fit.inputs import Inputs
+from bitlathe.fit.priors import settle_format
 from bitlathe.fit.weights import fit_weight
 from bitlathe.formats.canonical import Header, deserialize, serialize
+from bitlathe.formats.default import ROWS, Use
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
@@ -56,7 +58,7 @@ class QWeight:
         scheme: Scheme,
         inputs: Sequence[Inputs] | None = None,
         *,
-        meets_images: bool = False,
+        use: Use = ROWS,
     ) -> "QWeight":
         """With `inputs`, one for each matrix, minimize the error of the outputs instead."""
         if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
@@ -67,11 +69,11 @@ class QWeight:
         if weight.is_meta:
             raise ValueError("the weight is on the meta device, so it has no values to quantize")
         shape = tuple(weight.shape)
-        format = weight_format(scheme, shape if weight.numel() else None)
-        format = replace(format, bounded=meets_images and format.may_be_bounded)
-        header = Header(shape, weight.dtype, scheme, format)
-        coded = fit_weight(dense(weight), format, inputs, one_scale=scheme.group_size == "tensor")
-        return cls._from_coded(header, coded)
+        header = Header(shape, weight.dtype, scheme, weight_format(scheme))  # checks the shape
+        values, one_scale = dense(weight).detach(), scheme.group_size == "tensor"
+        format, prior = settle_format(scheme, shape, lambda: [values], use)
+        coded = fit_weight(values, format, inputs, one_scale=one_scale, prior=prior)
+        return cls._from_coded(replace(header, format=format), coded)
 
     @property
     def shape(self) -> torch.Size:

@@ -65,7 +65,7 @@ def _linear(call: Call, x: View, packed: View, bias: View | None, description: s
     encoded = View.new(
         torch.uint8, (*x.shape[:-1], row_stride(arithmetic, rounded_up(columns, BLOCK)))
     )
-    encoding = Encoding(arithmetic, weight if format.is_refined or format.static else None)
+    encoding = Encoding(arithmetic, weight if format.shapes_its_inputs else None)
     nodes: list[Node] = [Loop(replace(encoded, shape=x.shape), load(x), encoding).squeezed()]
     bias = dense_bias(bias, x.dtype, nodes)
     matrix = replace(out, shape=(rows, outputs), strides=(outputs, 1))

@@ -1,17 +1,20 @@
 """Rounding activations for a route.
 
-An encoded row is its codes, padded with zeros to whole blocks, then a *note* for each segment: the
-scale, and the sum of the codes, which offsets and zero codes are multiplied by. For
-weights with a rotation or a low-rank term there follow the row's projection and its rotated floats.
+An encoded row is its codes, padded with zeros to whole blocks, and then two floats for each
+segment: its scale, and the sum of its codes, which offsets and zero codes are multiplied by.
+Weights with a low-rank term add the row's projection. Where one scale serves a whole rotated row,
+the rotated floats wait at the end until their largest is known.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import add
 from typing import TypeVar
 
 from bitlathe.formats.numbers import Float
 from bitlathe.formats.panels import BLOCK
+from bitlathe.formats.rotation import USUAL_RUN
 from bitlathe.formats.routes import SMALLEST_PEAK
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.scratch import ALIGNMENT
@@ -19,19 +22,25 @@ from bitlathe.jit.types import BF16, F32, I32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.products import Arithmetic
-from bitlathe.kernels.cpu.refinements import project, rotate, rotated_span
+from bitlathe.kernels.cpu.refinements import (
+    BlockReader,
+    Chunk,
+    column_scaled,
+    project,
+    rotated_chunks,
+)
 
 NOTE_FLOATS = 2
 Size = TypeVar("Size", int, Value)
-BlockReader = Callable[[Value], Value]  # from a column to the block of F32 values that starts there
 
 
 def row_stride(arithmetic: Arithmetic, padded_columns: Size) -> Size:
     """Bytes for an encoded row: an odd number of cache lines, so rows fall in different sets."""
     notes = (padded_columns // arithmetic.segment + 1) * NOTE_FLOATS * F32.size
     size = padded_columns * arithmetic.product.activation.size + notes
-    if arithmetic.weights.is_refined:
-        size += (padded_columns + arithmetic.weights.rank) * F32.size
+    size += arithmetic.weights.rank * F32.size
+    if arithmetic.weights.is_refined and arithmetic.route.has_row_scale:
+        size += padded_columns * F32.size
     return ((size + (ALIGNMENT - 1)) & -ALIGNMENT) | ALIGNMENT
 
 
@@ -56,6 +65,9 @@ class EncodedRows:
     def projection(self) -> Pointer:
         return self.note(self.padded_columns) + NOTE_FLOATS
 
+    def floats(self) -> Pointer:
+        return self.projection() + self.arithmetic.weights.rank
+
 
 def read_blocks(row: Pointer, columns: Value) -> BlockReader:
     """Read a contiguous row of any float type, with zeros past its end."""
@@ -66,34 +78,81 @@ def encode_row(
     v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix | None = None
 ) -> None:
     """`weights` is the matrix that the row will meet. Refined and static formats need it."""
-    arithmetic, columns = row.arithmetic, row.padded_columns
-    largest, group = arithmetic.route.largest, arithmetic.route.group
-    if arithmetic.weights.is_refined:
+    format, route = row.arithmetic.weights, row.arithmetic.route
+    if format.is_refined:
         assert weights is not None
-        read = _refine(v, read, row, weights)
-    if largest is None:
-        with v.loop(0, columns, BLOCK) as column:
-            values = read(column).to(BF16 if arithmetic.route.in_bfloat16 else F32)
-            row.codes(column).store(values.to(arithmetic.product.activation))
-    elif group is None:
-        peak = row_peak(v, row, lambda column: [read(column)])
-        if arithmetic.weights.static:
-            assert weights is not None
-            fixed = _peak(v, _magnitudes(weights.extra("input_range").load(2)))
-            peak, read = fixed + (peak - peak), _saturating(v, read, fixed)
-        encode_to_peak(v, read, row, peak, largest)
+        with _refined(v, read, row, weights) as chunk:
+            if not route.has_row_scale:
+                _encode_groups(v, chunk.read, row, chunk.first, chunk.stop)
+            else:
+                with v.loop(chunk.first, chunk.stop, BLOCK) as column:
+                    (row.floats() + column).store(chunk.read(column))
+        if route.has_row_scale:
+            _encode_whole(v, lambda column: (row.floats() + column).load(BLOCK), row, weights)
+    elif route.has_row_scale:
+        _encode_whole(v, read, row, weights)
     else:
-        assert group == arithmetic.span == BLOCK
-        with v.loop(0, columns, BLOCK) as first:
-            block = read(first)
+        _encode_groups(v, read, row, v.index(0), row.padded_columns)
+
+
+@contextmanager
+def _refined(
+    v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix
+) -> Iterator[Chunk]:
+    """Loop over the scaled and rotated row, in chunks of whole groups, and project each."""
+
+    def scaled(column: Value) -> Value:
+        return column_scaled(weights, column, read(column))
+
+    format, unit = weights.format, row.arithmetic.route.group or USUAL_RUN
+    with rotated_chunks(v, scaled, weights.columns, format.rotation, unit) as chunk:
+        if format.rank:
+            project(v, weights, chunk, row.projection())
+        yield chunk
+
+
+def _encode_whole(
+    v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix | None
+) -> None:
+    largest, peak = row.arithmetic.route.largest, row_peak(v, row, lambda column: [read(column)])
+    assert largest is not None
+    if row.arithmetic.weights.static:
+        assert weights is not None
+        fixed = _peak(v, _magnitudes(weights.extra("input_range").load(2)))
+        peak, read = fixed + (peak - peak), _saturating(v, read, fixed)
+    encode_to_peak(v, read, row, peak, largest)
+
+
+def _encode_groups(
+    v: Builder, read: BlockReader, row: EncodedRows, first: Value, stop: Value
+) -> None:
+    """With a scale for each of the route's groups, or as floats where it has none."""
+    largest, group = row.arithmetic.route.largest, row.arithmetic.route.group or BLOCK
+    with v.loop(first, stop, group) as start:
+        if largest is None:
+            values = read(start).to(BF16 if row.arithmetic.route.in_bfloat16 else F32)
+            row.codes(start).store(values.to(row.arithmetic.product.activation))
+        elif group == BLOCK:
+            block = read(start)
             scales = _scales(_peak(v, _magnitudes(block)), largest)
-            encode_span(v, lambda _: block, row, first, *scales)
+            encode_span(v, lambda _: block, row, start, *scales)
+        else:
+            end = v.minimum(start + group, stop)
+            scales = _scales(_peak_between(v, lambda at: [read(at)], start, end), largest)
+            with v.loop(start, end, row.arithmetic.span) as column:
+                encode_span(v, read, row, column, *scales)
 
 
 def row_peak(v: Builder, row: EncodedRows, blocks: Callable[[Value], Sequence[Value]]) -> Value:
     """The largest magnitude among the blocks that each of the row's columns gives."""
+    return _peak_between(v, blocks, 0, row.padded_columns)
+
+
+def _peak_between(
+    v: Builder, blocks: Callable[[Value], Sequence[Value]], first: Index, stop: Value
+) -> Value:
     peaks = v.variable(v.constant(0, I32, BLOCK))
-    with v.loop(0, row.padded_columns, BLOCK) as column:
+    with v.loop(first, stop, BLOCK) as column:
         for block in blocks(column):
             peaks.value = v.maximum(peaks.value, _magnitudes(block))
     return _peak(v, peaks.value)
@@ -106,20 +165,6 @@ def encode_to_peak(
     scales = _scales(peak, largest)
     with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
         encode_span(v, read, row, first, *scales)
-
-
-def _refine(v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix) -> BlockReader:
-    """Rotate the row and project it. Returns a reader of the rotated row."""
-    format = weights.format
-    floats = row.projection() + format.rank
-    with v.loop(0, row.padded_columns, BLOCK) as column:
-        (floats + column).store(read(column))
-    if format.rotation:
-        with v.loop(0, row.padded_columns, rotated_span(format.rotation)) as column:
-            rotate(v, format.rotation, floats + column)
-    if format.rank:
-        project(v, weights, floats, row.projection())
-    return lambda column: (floats + column).load(BLOCK)
 
 
 def _saturating(v: Builder, read: BlockReader, peak: Value) -> BlockReader:

@@ -14,7 +14,7 @@ from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip, uniform_columns
-from bitlathe.kernels.cpu.refinements import low_rank_block, rotate, rotated_span
+from bitlathe.kernels.cpu.refinements import column_scaled, low_rank_block, rotated_chunks
 from bitlathe.kernels.problems.linear import LookupKernel, LookupProblem
 
 # Row numbers count through the whole stack. A null `picks` means all rows in order.
@@ -49,17 +49,11 @@ def decode_row(v: Builder, matrix: PackedMatrix, row: Value) -> Iterator[tuple[V
         block = decode_block(v, strip, column)
         return block + low_rank_block(v, matrix, row, column) if format.rank else block
 
-    span = rotated_span(format.rotation)
-    with v.loop(0, matrix.columns, span) as first:
-        if format.rotation is None:
-            yield first, unrotated(first)
-            return
-        floats = v.stack(F32, span)
-        with v.loop(0, span, BLOCK) as within:
-            (floats + within).store(unrotated(first + within))
-        rotate(v, format.rotation, floats)
-        with v.loop(0, span, BLOCK) as within:
-            yield first + within, (floats + within).load(BLOCK)
+    with (
+        rotated_chunks(v, unrotated, matrix.columns, format.rotation, inverse=True) as chunk,
+        v.loop(chunk.first, chunk.stop, BLOCK) as column,
+    ):
+        yield column, column_scaled(matrix, column, chunk.read(column))
 
 
 def generate(problem: LookupProblem, v: Builder) -> None:

@@ -1,14 +1,20 @@
-"""Rotation and the low-rank term, around a matmul and within a lookup."""
+"""Column scales, rotation and the low-rank term, around a matmul and within a lookup."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import add
+from typing import NamedTuple
 
 from bitlathe.formats.panels import BLOCK, PANEL
 from bitlathe.formats.rotation import Rotation
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import round_up
 from bitlathe.jit.types import F32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix
+
+BlockReader = Callable[[Value], Value]  # from a column to the block of F32 values that starts there
 
 
 def rotated_span(rotation: Rotation | None) -> int:
@@ -16,11 +22,34 @@ def rotated_span(rotation: Rotation | None) -> int:
     return max(BLOCK, rotation.run if rotation else 0)
 
 
-def rotate(v: Builder, rotation: Rotation, floats: Pointer) -> None:
+def rotate(v: Builder, rotation: Rotation, floats: Pointer, *, inverse: bool = False) -> None:
     """`Rotation.apply` on one `rotated_span` of F32, in place."""
-    lanes = v.lanes()
-    places = [floats + start for start in range(0, rotated_span(rotation), lanes)]
-    values = [place.load(lanes) * rotation.gain for place in places]
+    lanes, span = v.lanes(), rotated_span(rotation)
+    gains = rotation.gains * (span // rotation.run)
+
+    def mixed(first: int, length: int) -> list[Value]:
+        """Depth first, so that few values are live at once where registers are few."""
+        strides = [stride for stride in rotation.strides if stride < length]
+        if length > lanes:
+            part = max(strides[-1] if length <= rotation.run else rotation.run, lanes)
+            values = [x for start in range(first, first + length, part) for x in mixed(start, part)]
+            strides = [stride for stride in strides if stride * rotation.radix > part]
+        else:
+            factors = rotation.gain if inverse else v.constant(gains[first : first + lanes], F32)
+            values = [(floats + first).load(lanes) * factors]
+            strides = [stride for stride in strides if stride * rotation.radix <= lanes]
+        for stride in strides:
+            values = _butterflies(v, values, stride, rotation.radix)
+        return values
+
+    for first, value in zip(range(0, span, lanes), mixed(0, span), strict=True):
+        signs = [math.copysign(1, gain) for gain in gains[first : first + lanes]]
+        (floats + first).store(value * v.constant(signs, F32) if inverse else value)
+
+
+def _butterflies(v: Builder, values: list[Value], stride: int, radix: int) -> list[Value]:
+    """One factor of the Kronecker power, on consecutive vectors."""
+    lanes = values[0].lanes
 
     def partners(vectors: list[Value], distance: int) -> list[Value]:
         """Where each element was, the one whose position differs in this bit."""
@@ -28,33 +57,76 @@ def rotate(v: Builder, rotation: Rotation, floats: Pointer) -> None:
             return [vectors[index ^ distance // lanes] for index in range(len(vectors))]
         return [vector.shuffle(lane ^ distance for lane in range(lanes)) for vector in vectors]
 
-    for stride in rotation.strides:
-        pairs = list(zip(values, partners(values, stride), strict=True))
-        if rotation.radix == 4:
-            differences = partners([own - other for own, other in pairs], 2 * stride)
-            values = [a + b + far for (a, b), far in zip(pairs, differences, strict=True)]
-        else:
-            values = [
-                other + own * v.constant(_signs(index * lanes, lanes, stride), F32)
-                for index, (own, other) in enumerate(pairs)
-            ]
-    for place, value in zip(places, values, strict=True):
-        place.store(value)
+    pairs = list(zip(values, partners(values, stride), strict=True))
+    if radix == 4:
+        differences = partners([own - other for own, other in pairs], 2 * stride)
+        return [a + b + far for (a, b), far in zip(pairs, differences, strict=True)]
+    if stride >= lanes:
+        return [b - a if index * lanes & stride else a + b for index, (a, b) in enumerate(pairs)]
+    signs = v.constant([-1.0 if lane & stride else 1.0 for lane in range(lanes)], F32)
+    return [v.multiply_add(own, signs, other) for own, other in pairs]
 
 
-def _signs(first: int, count: int, stride: int) -> list[float]:
-    return [-1.0 if position & stride else 1.0 for position in range(first, first + count)]
+class Chunk(NamedTuple):
+    """Columns `first` to `stop` of a row, padded to whole blocks, as F32 on the stack."""
+
+    floats: Pointer
+    first: Value
+    stop: Value
+
+    def read(self, column: Value) -> Value:
+        return (self.floats + (column - self.first)).load(BLOCK)
 
 
-def project(v: Builder, weights: PackedMatrix, row: Pointer, projection: Pointer) -> None:
-    """`projection = down @ row`, for a padded row of F32."""
+@contextmanager
+def rotated_chunks(
+    v: Builder,
+    read: BlockReader,
+    columns: Value,
+    rotation: Rotation | None,
+    unit: int = BLOCK,
+    *,
+    inverse: bool = False,
+) -> Iterator[Chunk]:
+    """Loop over a row in rotated chunks, each of which starts at a multiple of `unit`.
+
+    The last chunk takes in what is too short for a run, since that overlaps the run before it.
+    """
+    span = rotated_span(rotation)
+    size, run = max(span, unit), rotation.run if rotation else 1
+    floats, done = v.stack(F32, size + span), v.variable(v.index(0))
+    with v.repeat(lambda: done.value < columns):
+        first = done.value
+        length = v.select(columns - first < size + run, columns - first, size)
+        with v.loop(0, length, BLOCK) as within:
+            (floats + within).store(read(first + within))
+        if rotation:
+            with v.loop(0, length, span) as start:
+                if inverse:
+                    start = round_up(length, span) - span - start
+                if rotation.signed:
+                    start = v.minimum(start, length - span)
+                rotate(v, rotation, floats + start, inverse=inverse)
+        yield Chunk(floats, first, first + round_up(length, BLOCK))
+        done.value = first + length
+
+
+def column_scaled(weights: PackedMatrix, column: Value, block: Value) -> Value:
+    if not weights.format.column_scales:
+        return block
+    return block * (weights.extra("column_scales") + column).load(BLOCK).to(F32)
+
+
+def project(v: Builder, weights: PackedMatrix, chunk: Chunk, projection: Pointer) -> None:
+    """Add the chunk's part of `down @ row` to `projection`, which the first chunk clears."""
     down, columns = weights.extra("down"), weights.padded_columns
     with v.loop(weights.format.rank) as direction:
         sums = v.variable(v.constant(0, F32, BLOCK))
-        with v.loop(0, columns, BLOCK) as column:
+        with v.loop(chunk.first, chunk.stop, BLOCK) as column:
             factors = (down + (direction * columns + column)).load(BLOCK).to(F32)
-            sums.value = v.multiply_add(factors, (row + column).load(BLOCK), sums.value)
-        (projection + direction).store(v.reduce(sums.value, add))
+            sums.value = v.multiply_add(factors, chunk.read(column), sums.value)
+        earlier = v.select(chunk.first > 0, (projection + direction).load(), 0.0)
+        (projection + direction).store(earlier + v.reduce(sums.value, add))
 
 
 def expand(

@@ -21,19 +21,37 @@ _TILE = 4096  # values that a program holds at once
 
 
 @triton.jit
+def _signs(place: tl.tensor) -> tl.tensor:
+    """Those of `Rotation.gains`: folding a number onto itself leaves its parity in the last bit."""
+    pairs = place & place >> 1
+    for bit in tl.static_range(4):
+        pairs ^= pairs >> (1 << bit)
+    return 1.0 - 2.0 * (pairs & 1).to(tl.float32)
+
+
+@triton.jit
 def _rotate(
     values: tl.tensor,
     out: tl.tensor,
     runs: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FIRST: tl.constexpr,
+    ACROSS: tl.constexpr,
     RUN: tl.constexpr,
     RADIX: tl.constexpr,
     STEPS: tl.constexpr,
     GAIN: tl.constexpr,
+    SIGNS_FIRST: tl.constexpr,
+    SIGNS_LAST: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
+    """In each row, `ACROSS` runs from column `FIRST` on."""
     own = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
     place = tl.arange(0, RUN)[None, :].broadcast_to(RUNS, RUN)
-    mixed = tl.load(values + own * RUN + place, own < runs, 0.0).to(tl.float32) * GAIN
+    offsets = own // ACROSS * COLUMNS + FIRST + own % ACROSS * RUN + place
+    mixed = tl.load(values + offsets, own < runs, 0.0).to(tl.float32) * GAIN
+    if SIGNS_FIRST:
+        mixed *= _signs(place)
     for step in tl.static_range(STEPS):
         stride = 1 << step * (RADIX // 2)
         partner = tl.gather(mixed, place ^ stride, 1)
@@ -41,15 +59,28 @@ def _rotate(
             mixed = tl.where((place & stride) == 0, mixed + partner, partner - mixed)
         else:
             mixed = mixed + partner + tl.gather(mixed - partner, place ^ 2 * stride, 1)
-    tl.store(out + own * RUN + place, mixed, own < runs)
+    if SIGNS_LAST:
+        mixed *= _signs(place)
+    tl.store(out + offsets, mixed, own < runs)
 
 
-def rotate(values: Tensor, rotation: Rotation) -> Tensor:
+def rotate(values: Tensor, rotation: Rotation, *, inverse: bool = False) -> Tensor:
     """`rotation.apply` of a contiguous tensor, in float32."""
-    out = torch.empty_like(values, dtype=torch.float32)
-    runs, together = values.numel() // rotation.run, max(1, 1024 // rotation.run)
-    constants = rotation.run, rotation.radix, len(rotation.strides), rotation.gain, together
-    _rotate[(triton.cdiv(runs, together),)](values, out, runs, *constants, enable_fp_fusion=False)
+    run, columns = rotation.run, values.shape[-1]
+    spans, together = rotation.spans(columns), max(1, 1024 // run)
+    if len(spans) == 1:
+        out = torch.empty_like(values, dtype=torch.float32)
+    else:  # neither span covers the row, so both work in place on a copy
+        out = values = values.to(torch.float32, copy=True)
+    signs = rotation.signed and not inverse, rotation.signed and inverse
+    for span in reversed(spans) if inverse else spans:
+        across = (span.stop - span.start) // run
+        runs = values.numel() // columns * across
+        _rotate[(triton.cdiv(runs, together),)](
+            *(values, out, runs, columns, span.start, across),
+            *(run, rotation.radix, len(rotation.strides), rotation.gain, *signs, together),
+            enable_fp_fusion=False,
+        )
     return out
 
 

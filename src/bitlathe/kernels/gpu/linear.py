@@ -62,6 +62,8 @@ class Linear:
     ) -> None:
         """For as many outputs as `out` has, from output `first`."""
         layout, format, (rows, outputs) = self.layout, self.layout.format, out.shape
+        if format.column_scales:
+            x = x * layout.extras_in(buffer)["column_scales"].float()
         if format.rotation:
             x = rotate(x, format.rotation)
         encoded = encode(x, layout, buffer, self.route, self.operand, codes=bool(self.product))

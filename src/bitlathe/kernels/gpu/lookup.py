@@ -80,7 +80,9 @@ def _look_up(layout: Panels, buffer: Tensor, indices: Tensor | None, out: Tensor
         up = extras["up"] if indices is None else extras["up"][:, indices % layout.rows]
         values.addmm_(up.float().T, extras["down"].float())
     if format.is_refined:
-        values = rotate(values, format.rotation) if format.rotation else values
+        values = rotate(values, format.rotation, inverse=True) if format.rotation else values
+        if format.column_scales:
+            values *= layout.extras_in(buffer)["column_scales"]
         out.copy_(values.clamp_(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max))
 
 

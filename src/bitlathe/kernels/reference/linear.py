@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from bitlathe.formats.panels import PANEL, Panels
+from bitlathe.formats.rotation import rotated_inputs
 from bitlathe.formats.routes import SMALLEST_PEAK, Route
 from bitlathe.formats.weights import Coded
 from bitlathe.kernels.problems.linear import LinearCall, LinearKernel, LinearProblem
@@ -37,8 +38,9 @@ def round_activations(x: Tensor, route: Route, input_range: Tensor | None = None
 def multiply(x: Tensor, matrix: Coded, route: Route) -> Tensor:
     """`x @ matrix.T` by this route, in the type to sum in."""
     format, extras = matrix.format, matrix.extras
-    if format.rotation is not None:
-        x = format.rotation.apply(x.to(torch.promote_types(x.dtype, torch.float32)))
+    if format.is_refined:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = rotated_inputs(x, format.rotation, extras.get("column_scales"))
     rounded = round_activations(x, route, extras.get("input_range"))
     wide = rounded.dtype
     product = linear(rounded, matrix.scaled_levels(route).to(wide))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from bitlathe.dispatch import Candidate, OneOf, Table, best_target
-from bitlathe.formats.routes import ROUTES, Route
+from bitlathe.formats.routes import BYTES_BY_RUN, ROUTES, WORDS_BY_RUN, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit import host
 from bitlathe.jit.targets import TARGETS, Target
@@ -19,6 +19,7 @@ from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
 
 # The routes that an outlier among the activations cannot spoil, fastest first.
 _SAFE_ROUTES = {8: ROUTES["int8_grouped"], 16: ROUTES["int16"], 32: ROUTES["dequantize"]}
+_SAFE_ONCE_ROTATED = _SAFE_ROUTES | {8: BYTES_BY_RUN, 16: WORDS_BY_RUN}
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,11 @@ def settle_route(name: str, weights: WeightFormat, device: str) -> Route:
     if name != "auto":
         return ROUTES[name]
     if device == "cpu":
+        routes = (
+            _SAFE_ONCE_ROTATED if weights.rotation and weights.rotation.signed else _SAFE_ROUTES
+        )
         for product in products_of(best_target() or host.best_target()):
-            route = _SAFE_ROUTES[product.activation.bits]
+            route = routes[product.activation.bits]
             fixable = route.has_row_scale or not weights.static
             if fixable and product.objection(weights, route) is None:
                 return route

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe.fit.groups import rows_at_once
+from bitlathe.fit.priors import Prior, settle_format
 from bitlathe.fit.weights import fit_weight, is_fitted_whole
 from bitlathe.formats.canonical import Header, serialize_in_parts, serialized_size
 from bitlathe.formats.panels import Panels
@@ -33,10 +34,9 @@ def quantize_later(model: nn.Module, recipe: Recipe) -> dict[str, Pending]:
     for site, scheme in decisions.items():
         if isinstance(scheme, Scheme):
             value, arrangement = site.main.value(), site.arrangement()
-            format = weight_format(scheme, arrangement.stored)
-            header = Header(arrangement.stored, value.dtype, scheme, format)
+            header, prior = _settled(value, arrangement, scheme)
             site.assign(stand_in := _stand_in(header, arrangement))
-            chunks = partial(_quantized_chunks, site.main.name, value, arrangement, header)
+            chunks = partial(_quantized_chunks, site.main.name, value, arrangement, header, prior)
             quantized[id(stand_in)] = Pending(torch.uint8, (serialized_size(header),), chunks)
     note_reasons(decisions)
     settle(model, recipe)
@@ -69,6 +69,14 @@ def save_outline(
     return file.name, {name: keys[index] for index, name in found}
 
 
+def _settled(value: Tensor, arrangement: Arrangement, scheme: Scheme) -> tuple[Header, Prior]:
+    """Plain int8 reads the weight once for this, since its size depends on its values."""
+    plain = Header(arrangement.stored, value.dtype, scheme, weight_format(scheme))
+    blocks = partial(_parts, value, arrangement, plain)
+    format, prior = settle_format(scheme, plain.shape, blocks, arrangement.use)
+    return replace(plain, format=format), prior
+
+
 def _stand_in(header: Header, arrangement: Arrangement) -> QuantizedWeight:
     size = Panels(header.format, header.shape).nbytes
     buffer = torch.empty(size, dtype=torch.uint8, device="meta")
@@ -76,7 +84,7 @@ def _stand_in(header: Header, arrangement: Arrangement) -> QuantizedWeight:
 
 
 def _quantized_chunks(
-    name: str, value: Tensor, arrangement: Arrangement, header: Header
+    name: str, value: Tensor, arrangement: Arrangement, header: Header, prior: Prior
 ) -> Iterator[Tensor]:
     one_scale = header.scheme.group_size == "tensor"
     with trying_to("quantize", name):
@@ -85,7 +93,7 @@ def _quantized_chunks(
             if one_scale
             else _parts(value, arrangement, header)
         )
-        fits = (fit_weight(part, header.format, one_scale=one_scale) for part in parts)
+        fits = (fit_weight(part, header.format, one_scale=one_scale, prior=prior) for part in parts)
         yield from serialize_in_parts(header, fits)
 
 

@@ -1,0 +1,101 @@
+"""What plain `int8` assumes about a weight's inputs when it has no data: three guesses.
+
+- An input whose column of weights is unusually small is unusually large, which is how training
+  keeps its share of the sum in proportion. *Column scales* move half of that imbalance, in the
+  exponent, from the activations into the weights.
+- A mean that all rows share, as those of an output head do, only widens their range. It is kept
+  exactly, as a term of rank 1.
+- Neighbouring pixels are alike, so one tap of a filter can make up for another's rounding error.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from bitlathe.fit.feedback import codes_with_feedback
+from bitlathe.fit.groups import rows_at_once
+from bitlathe.fit.scales import Scaler
+from bitlathe.formats.default import ROWS, Use, meets_rows
+from bitlathe.formats.scheme import Scheme, weight_format
+from bitlathe.formats.weights import WeightFormat
+
+_FEWEST_ROWS = 8  # with fewer, columns differ too much by chance
+# Layers with column scales cannot share their rounded inputs, so only a clear gain earns them:
+# the guessed inputs must have this many times the energy that even ones would.
+_WORTH_SCALING = 8.0
+_SMALLEST_COLUMN = 2.0**-20  # of the typical one
+# The mean is kept apart if it has this share of the whole matrix's energy, or of any one column's.
+_MEAN_OF_MATRIX, _MEAN_OF_COLUMN = 1 / 32, 0.9
+_NEIGHBOURS = 0.9  # the correlation of two adjacent pixels
+_MOST_TAPS = 1024
+
+
+@dataclass(frozen=True)
+class Prior:
+    column_scales: Tensor | None = None  # bfloat16 `[columns]`
+    mean: Tensor | None = None  # float32 `[columns]`; only beside column scales
+    taps: tuple[int, ...] = ()  # of a filter whose rounding errors are to cancel
+
+
+NO_PRIOR = Prior()
+
+
+def settle_format(
+    scheme: Scheme, shape: tuple[int, ...], blocks: Callable[[], Iterable[Tensor]], use: Use = ROWS
+) -> tuple[WeightFormat, Prior]:
+    """The format that the scheme gives this weight. `blocks` gives its rows, if they are needed."""
+    format = weight_format(scheme, shape, use)
+    if not scheme._is_default or len(shape) != 2:
+        return format, NO_PRIOR
+    if use.kind == "filter" and 1 < math.prod(use.taps) <= _MOST_TAPS:
+        return format, Prior(taps=use.taps)
+    if not meets_rows(use) or not format.is_byte_wide or shape[0] < _FEWEST_ROWS:
+        return format, NO_PRIOR
+    prior = _from_columns(blocks(), *shape)
+    scaled, rank = prior.column_scales is not None, int(prior.mean is not None)
+    return replace(format, column_scales=scaled, rank=rank), prior
+
+
+def _from_columns(blocks: Iterable[Tensor], rows: int, columns: int) -> Prior:
+    chunks = (chunk.float() for block in blocks for chunk in block.split(rows_at_once(columns)))
+    sums = (torch.stack([chunk.sum(0), chunk.square().sum(0)]) for chunk in chunks)
+    mean, energy = torch.stack(list(sums)).sum(0) / rows
+    if not 0 < energy.mean() < math.inf:
+        return NO_PRIOR
+    shared, chance = mean.square(), 4 / rows
+    is_centred = bool(
+        shared.sum() > (_MEAN_OF_MATRIX + chance) * energy.sum()
+        or (shared > (_MEAN_OF_COLUMN + chance) * energy).any()
+    )
+    if is_centred:  # the mean is stored in bfloat16, whose rounding stays in the column
+        energy = torch.maximum(energy - shared, shared * 2.0**-16)
+    relative = (energy / energy.mean()).nan_to_num(1.0).clamp(min=_SMALLEST_COLUMN**2)
+    if not is_centred and relative.reciprocal().mean() < _WORTH_SCALING:
+        return NO_PRIOR
+    return Prior(relative.pow(1 / 4).bfloat16(), mean if is_centred else None)
+
+
+def mean_as_factors(matrix: Tensor, mean: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`up` and `down`. A row that is nearer to zero goes without, so a row of zeros stays exact."""
+    down = mean.to(dtype)
+    wanted = (matrix * down).sum(1) > down.float().square().sum() / 2
+    return wanted.to(dtype)[None], down[None]
+
+
+def codes_for_smooth_images(
+    matrix: Tensor, scaler: Scaler, scaling: Tensor, taps: tuple[int, ...]
+) -> Tensor:
+    """Error feedback among the taps of each input channel, for a filter with a scale per row."""
+    axes = [torch.arange(size, dtype=torch.float32, device=matrix.device) for size in taps]
+    places = torch.cartesian_prod(*axes).view(-1, len(taps))
+    moments = _NEIGHBOURS ** (places[:, None] - places).norm(dim=-1)
+    rows, codes = rows_at_once(matrix.shape[1]), []
+    for part, own in zip(matrix.split(rows), scaling.split(rows), strict=True):
+        by_channel = part.unflatten(1, (len(places), -1)).mT
+        scales = own.repeat_interleave(by_channel.shape[1], dim=0)
+        rounded = codes_with_feedback(by_channel.flatten(0, 1), scaler, scales, moments)
+        codes.append(rounded.reshape(by_channel.shape).mT.flatten(1))
+    return torch.cat(codes)
