@@ -85,9 +85,7 @@ class Loading(_Skeleton):
         self._sites = {place.key: site for site in self._schemes for place in site.places}
         self._weights: dict[str, QuantizedWeight] = {}
         self._expected_bytes = {
-            site: Panels(weight_format(scheme, shape), shape).nbytes
-            for site, scheme in self._schemes.items()
-            for shape in [site.arrangement().stored]
+            site: _expected_bytes(site, scheme) for site, scheme in self._schemes.items()
         }
 
     def attribute_names(self) -> list[str]:
@@ -203,6 +201,13 @@ class Reloading(_Skeleton):
             if are_floats and target.dtype != data.dtype:
                 fill(target, data.mapped(), data.dtype)
         restore_buffer_types(self._model, self._buffer_types)
+
+
+def _expected_bytes(site: Site, scheme: Scheme) -> int:
+    """Without the little that only the weight's values can call for, such as column scales."""
+    arrangement = site.arrangement()
+    format = weight_format(scheme, arrangement.stored, arrangement.use)
+    return Panels(format, arrangement.stored).nbytes
 
 
 def _put(place: Place, value: Any) -> None:

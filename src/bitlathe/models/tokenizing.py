@@ -20,9 +20,9 @@ def own_tokenizer(model: Any) -> Tokenize | None:
     held = getattr(model, "tokenizer", None)
     if held is not None and isinstance(model, nn.Sequential):  # of sentence-transformers
         return partial(_sentence_features, model)
-    for library, owned in library_models(model):
+    for _, owned in library_models(model):
         if getattr(owned, "main_input_name", None) == "input_ids":
-            found = held or _saved_tokenizer(library.require(), owned.name_or_path)
+            found = held or _saved_tokenizer(owned.name_or_path)
             return partial(_windows, found, owned) if found else None
     return None
 
@@ -34,7 +34,9 @@ def _sentence_features(model: Any, text: str) -> Iterator[Any]:
     yield ({key: x.to(model.device) if torch.is_tensor(x) else x for key, x in features},)
 
 
-def _saved_tokenizer(transformers: Any, name: Any) -> Any:
+def _saved_tokenizer(name: Any) -> Any:
+    import transformers  # the model is one of its own, so it is installed
+
     if not name:
         return None
     try:
