@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Protocol
 
 from bitlathe.formats.panels import BLOCK, LINE, PANEL
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import BF16, F32, U32
-from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.jit.types import BF16, F32, U8, U32
+from bitlathe.jit.values import Index, Pointer, Value, Variable
 from bitlathe.kernels.cpu.decode import Block, Scaling, Strip, scaling_in
 from bitlathe.kernels.cpu.products import Arithmetic
 
@@ -21,7 +21,9 @@ BlockOperands = Callable[[Any, int], Value]
 class Operands(Protocol):
     """Weights for a tile's outputs, `vectors` registers of `lanes` outputs wide."""
 
-    in_memory: ClassVar[bool]  # whether a column within a block may be a run-time value
+    @property
+    def in_memory(self) -> bool:
+        """Whether a column within a block may be a run-time value."""
 
     @property
     def vectors(self) -> int: ...
@@ -40,6 +42,7 @@ class Decoded:
 
     arithmetic: Arithmetic
     strips: list[Strip]
+    reads_ahead: bool = True  # it prefetches the lines that it will want next
     in_memory: ClassVar = False
 
     @property
@@ -52,7 +55,7 @@ class Decoded:
 
     def block(self, column: Value) -> BlockOperands:
         format, product = self.arithmetic.weights, self.arithmetic.product
-        for strip in self.strips[:: PANEL // self.lanes]:
+        for strip in self.strips[:: PANEL // self.lanes] if self.reads_ahead else ():
             for line in range(format.number.bits):
                 (strip.block(column) + (_PREFETCH_BYTES + line * LINE)).prefetch(level=2)
         blocks = [Block(strip, column, self.arithmetic.image) for strip in self.strips]
@@ -94,7 +97,6 @@ class Staged:
     stage: Stage
     buffer: Pointer  # U8
     first: Value
-    upcoming: Pointer | None = None  # packed lines to prefetch, one for each block read
     in_memory: ClassVar = True
 
     @property
@@ -122,8 +124,6 @@ class Staged:
                     (floats + self.stage.outputs).store(scaling.offset)
 
     def block(self, column: Value) -> BlockOperands:
-        if self.upcoming is not None:
-            (self.upcoming + (column - self.first) * (LINE // BLOCK)).prefetch(level=2)
         weight = self.stage.arithmetic.product.weight
         return lambda *place: self.place(column, *place).load(self.lanes).view(weight)
 
@@ -142,3 +142,34 @@ class Staged:
         segment = (column - self.first) >> self.stage.arithmetic.segment.bit_length() - 1
         floats = (self.buffer + self.stage.weight_bytes).view(F32)
         return floats + segment * (2 * self.stage.outputs) + vector * self.lanes
+
+
+@dataclass(frozen=True)
+class Prefetching:
+    """Other operands, which for each block that is read prefetch the next `lines` from `cursor`."""
+
+    operands: Operands
+    cursor: Variable  # an address
+    lines: Value
+
+    @property
+    def in_memory(self) -> bool:
+        return self.operands.in_memory
+
+    @property
+    def vectors(self) -> int:
+        return self.operands.vectors
+
+    @property
+    def lanes(self) -> int:
+        return self.operands.lanes
+
+    def block(self, column: Value) -> BlockOperands:
+        v = column.builder
+        with v.loop(self.lines):
+            v.pointer(self.cursor.value, U8).prefetch(level=2)
+            self.cursor.value += LINE
+        return self.operands.block(column)
+
+    def scaling(self, column: Value, vector: int) -> Scaling:
+        return self.operands.scaling(column, vector)

@@ -30,6 +30,9 @@ class UnsignedBytes(IntegerProduct):
     def operand(self, block: Block, column: int) -> Value:
         return block.quad(column).bytes()
 
+    def takes_stored_codes(self, weights: WeightFormat) -> bool:
+        return self.weight == U8 and weights.has_integer_codes and weights.number.bits == 8
+
 
 class SignedBytes(UnsignedBytes):
     """The same where both sides must be signed: codes that need the top bit move down by 128."""

@@ -43,6 +43,10 @@ class Product(ABC):
     def operand(self, block: Block, column: int) -> Value:
         """The weights for the instruction that starts at this column of the block."""
 
+    def takes_stored_codes(self, weights: WeightFormat) -> bool:
+        """Whether a line of a panel is an operand just as it lies."""
+        return False
+
     def bias_code(self, weights: WeightFormat) -> int:
         """By how much every operand exceeds the weight's integer value."""
         return 0

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from bitlathe.formats.panels import BLOCK, LINE, PANEL
+from bitlathe.formats.panels import LINE, PANEL
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import U8
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks
 from bitlathe.kernels.cpu.decode import PackedMatrix
-from bitlathe.kernels.cpu.operands import Decoded, Staged
+from bitlathe.kernels.cpu.operands import Decoded, Prefetching, Staged
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.refinements import expand
 from bitlathe.kernels.cpu.sources.source import Correction
@@ -20,6 +21,11 @@ class PackedStripe:
         self._v = v = first.builder
         self._weights, self._first, self._tile = weights, first, arithmetic.tile(v.target)
         self._decoded = Decoded(arithmetic, weights.strips(v, first // PANEL, self._tile.columns))
+        self._upcoming = v.variable(self._decoded.strips[-1].lines.address & -LINE)
+        self._upcoming.value += weights.panel_bytes
+        # Codes that need no decoding are read from their panels, but a matrix unit wants a stage.
+        is_direct = arithmetic.product.takes_stored_codes(weights.format)
+        self._stays_in_place = is_direct and v.target.matrix_unit is None
         self._scale = None
         if arithmetic.scales_last:
             scalings = (self._decoded.scaling(v.index(0), i) for i in range(self._decoded.vectors))
@@ -29,11 +35,18 @@ class PackedStripe:
         return self._decoded
 
     def fill(self, staged: Staged, stop: Value) -> None:
-        staged.fill(self._v, self._decoded, stop)
+        if not self._stays_in_place:
+            staged.fill(self._v, self._decoded, stop)
 
-    def fetching(self, staged: Staged, stop: Value, first: Value, rows: Value) -> Staged:
-        fetched = first // self._tile.rows * (stop - staged.first) * (LINE // BLOCK)
-        return replace(staged, upcoming=self._decoded.strips[0].block(stop) + fetched)
+    def fetching(self, staged: Staged, stop: Value, first: Value, rows: Value) -> Prefetching:
+        """The tiles fetch the next stripe between them, at an even pace.
+
+        A block of a stripe has a line for each bit and panel, and is read once by each tile.
+        """
+        lines = self._weights.format.number.bits * self._tile.columns // PANEL
+        share = ceil_div(self._v.index(lines), self._v.maximum(rows // self._tile.rows, 1))
+        operands = replace(self._decoded, reads_ahead=False) if self._stays_in_place else staged
+        return Prefetching(operands, self._upcoming, share)
 
     def correction(self, rows: Callable[[], Sequence[EncodedRows]]) -> Correction:
         outputs, low_rank = self._tile.columns, None

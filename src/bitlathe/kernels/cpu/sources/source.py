@@ -22,8 +22,8 @@ class WeightStripe(Protocol):
     def fill(self, staged: Staged, stop: Value) -> None:
         """Write the stage's columns, up to `stop`, as the product wants them."""
 
-    def fetching(self, staged: Staged, stop: Value, first: Value, rows: Value) -> Staged:
-        """The stage, for the tile at row `first` of `rows`, which prefetches a part of the next."""
+    def fetching(self, staged: Staged, stop: Value, first: Value, rows: Value) -> Operands:
+        """The stage for the tile at row `first` of `rows`, which prefetches some of the next."""
 
     def correction(self, rows: Callable[[], Sequence[EncodedRows]]) -> Correction:
         """Whatever the format adds to the totals of a tile's rows, once all columns are summed."""
