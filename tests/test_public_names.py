@@ -43,7 +43,7 @@ FLAGS = {
     "quantize": f"{REFINED} --output -o --no-compare",
     "compare": f"{REFINED} --plot",
     "generate": f"{BASIC} --max-new-tokens -n --temperature --seed --raw --compile --threads",
-    "explain": f"{BASIC} --report --json",
+    "explain": f"{BASIC} --report --profile --threads --json",
     "info": "--check --json",
     "bench": "--model --patience --peer --device --threads --json",
 }

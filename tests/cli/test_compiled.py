@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from bitlathe.bench import peak, profile
 from bitlathe.bench.suites import compiled
 from support.plans import thorough
 
@@ -32,3 +33,18 @@ def test_the_compiled_suite(cli, request, monkeypatch, model, works):
         assert work in result["work"]
         assert result["entries"][-1]["name"] == "bitlathe int8"
         assert result["entries"][-1]["value"] > 0
+
+
+def test_a_profile_accounts_for_every_product(cli, bert, monkeypatch):
+    for name, value in {"_PASSES": 2, "_STREAMED_BYTES": 1 << 16}.items():
+        monkeypatch.setattr(peak, name, value)
+    monkeypatch.setattr(profile, "_SECONDS", 0)
+    found = json.loads(cli("explain", bert, "--profile", "--json").stdout)
+    steps = found["profile"]["forward pass"]["steps"]
+    layers = sum(step["operations"] for step in steps if step["kernel"].startswith("linear"))
+    tokens, width, inner = 128, 64, 128
+    assert layers == 2 * (tokens * (4 * width * width + 2 * width * inner) + width * width)
+    assert sum(step["operations"] for step in steps) - layers == 4 * tokens * tokens * width
+    for step in steps:
+        rate = step["operations"] / step["seconds"]
+        assert step["share_of_peak"] == pytest.approx(rate / found["peak"]["operations_per_second"])

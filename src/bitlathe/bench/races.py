@@ -59,7 +59,7 @@ def images(name: str, subject: Pretrained, options: Options) -> Result:
     batch = DENOISED_AT_ONCE if keyword == "sample" else 1
     count = (SCORED_PICTURES + CALIBRATION_BATCHES) * batch
     try:
-        found = [each[keyword] for each in real_samples.photographs(subject, count)]
+        found = [each[keyword] for each in real_samples.photographs(subject, count, one_step=True)]
         kind = "photographs"
     except (MissingExtra, ValueError):  # there are none, or the model cannot read them
         made_up = pictures(subject) if batch == 1 else iter(partial(torch.randn_like, image), None)

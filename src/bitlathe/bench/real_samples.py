@@ -19,12 +19,15 @@ PHOTOGRAPHS = (
 SPEECH = (("two_cities.wav", 0), ("two_cities.wav", media.MOST_SECONDS), ("beckett.wav", 0))
 
 
-def photographs(subject: Pretrained, count: int) -> list[Inputs]:
-    """The first `count` of 56 views of scikit-image's photographs. The whole ones come first."""
+def photographs(subject: Pretrained, count: int, *, one_step: bool = False) -> list[Inputs]:
+    """The first `count` of 56 views of scikit-image's photographs. The whole ones come first.
+
+    With `one_step`, a denoiser gets them all at the step of its made-up sample.
+    """
     folder = _folder_of("skimage", "scikit-image") / "data"
     views = zip(*(_views(media.read_picture(folder / name)) for name in PHOTOGRAPHS), strict=True)
     chosen = [picture for each in views for picture in each][:count]
-    return [media.picture_batch(subject, picture, number) for number, picture in enumerate(chosen)]
+    return [media.picture_batch(subject, x, 0 if one_step else n) for n, x in enumerate(chosen)]
 
 
 def speech(subject: Pretrained) -> list[Inputs]:

@@ -15,8 +15,9 @@ from bitlathe.graph import arena, interrupts
 from bitlathe.graph.eager import reason_of
 from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
-from bitlathe.graph.nodes import Call, Convolve, Graph, views_in
+from bitlathe.graph.nodes import Call, Convolve, Graph, Node, views_in
 from bitlathe.graph.passes import optimize
+from bitlathe.graph.profiling import PROFILE, TimedStage
 from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.stages import Fallback, NativeSegment
 from bitlathe.graph.steps import is_late, steps_for
@@ -37,7 +38,7 @@ class Planner:
         self._plans: dict[object, Plan | str] = {}
 
     def __call__(self) -> "Plan | str":
-        if (key := limits()) not in self._plans:
+        if (key := (limits(), PROFILE.get() is None)) not in self._plans:
             with interrupts.held():
                 self._plans[key] = self._built()
         return self._plans[key]
@@ -55,10 +56,11 @@ class Plan:
     """Call it with the graph's arguments. Calls share nothing, so threads may run it at once."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        work: list[Call | Convolve | Step] = []
+        of_nodes: dict[Node, Sequence[Call | Convolve | Step]] = {}
         for node in graph.nodes:
             interrupts.deliver()
-            work += [node] if isinstance(node, Call) or is_late(node) else steps_for(node)
+            of_nodes[node] = [node] if isinstance(node, Call) or is_late(node) else steps_for(node)
+        work = [item for items in of_nodes.values() for item in items]
         uses = [_buffers_in(item.slots if isinstance(item, Step) else item) for item in work]
         uses.append(_buffers_in(graph.results))
         buffers = dict.fromkeys(buffer for used in uses for buffer in used)
@@ -80,7 +82,11 @@ class Plan:
         self._returned = [buffer.dtype for buffer in returned]
         self._returned_entries = [memory.entry_of(buffer) for buffer in returned]
         self._spare = [None] * len(by_pytorch)
-        self._stages = _stages(work, uses, by_pytorch, memory, target)
+        self._stages: Sequence[tuple[NativeSegment | Fallback | TimedStage, list[int]]]
+        if PROFILE.get() is None:
+            self._stages = _stages(work, uses, by_pytorch, memory, target)
+        else:
+            self._stages = [(TimedStage(*each, memory, target), []) for each in of_nodes.items()]
         sizes = memory.arena_size, tuple(memory.sizes)[::-1], tuple(memory.geometries)
         self._sizes = evaluator(sizes, graph.symbols)
         self._elements = evaluator(tuple(b.elements for b in returned), graph.symbols)
