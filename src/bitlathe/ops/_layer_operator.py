@@ -108,7 +108,7 @@ class LayerOperator(Operator):
 
     def backward(self, ctx: Any, *incoming: Tensor) -> Sequence[Tensor | None]:
         needed, weight = ctx.needs_input_grad[:-3], ctx.weight
-        found = self._gradients(ctx, *incoming, weight._buffer, weight._description, *needed)
+        found = self._gradients(ctx, incoming[0], weight._buffer, weight._description, *needed)
         return found[: len(needed)]
 
     def _gradients(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bitlathe.formats.panels import QUAD
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32, F64, I8, U8, U32
+from bitlathe.jit.types import F32, F64, I8, I32, U8, U32
 from bitlathe.jit.values import Pointer, Value, Variable
 from bitlathe.kernels.cpu.products import Product
 
@@ -24,12 +24,13 @@ class Sums:
     def add(self, rows: Sequence[Pointer], weights: Weights, columns: Iterable[int]) -> None:
         """One instruction for each column, row and vector."""
         v, product = self._v, self._product
+        order = -1 if product.activation == U8 else 1  # the unsigned side comes first
         for column in columns:
             vectors = [weights(column, vector) for vector in range(self._vectors)]
             for row, row_sums in zip(rows, self._sums, strict=True):
                 activations = self._broadcast(row + column)
                 updated = [
-                    v.primitive(product.primitive, sums.value, vector, activations)
+                    v.primitive(product.primitive, sums.value, *(vector, activations)[::order])
                     for vector, sums in zip(vectors, row_sums, strict=True)
                 ]
                 for sums, value in zip(row_sums, updated, strict=True):
@@ -88,7 +89,7 @@ def fastest_sums(
     v: Builder, product: Product, rows: int, vectors: int, lanes: int, *, run: int
 ) -> Sums:
     """Sums to which consecutive columns will be added, a multiple of `run` at a time."""
-    square = "dot8_square" in v.target.tiles and product.primitive == "dot4_unsigned"
+    square = "dot8_square" in v.target.tiles and product.weight == U8 and product.sum == I32
     if product.primitive == "dot8_bounded":
         return BoundedSums(v, product, rows, vectors, lanes)
     kind = SquareSums if square and rows % 2 == 0 and run % (2 * QUAD) == 0 else Sums

@@ -15,6 +15,7 @@ from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import F32, TYPE_OF
 from bitlathe.kernels.cpu.conv.binding import Generator, native_call
 from bitlathe.kernels.cpu.conv.images import Images
+from bitlathe.kernels.cpu.conv.in_bytes import MOST_COLUMNS, InBytes, needs_gathering
 from bitlathe.kernels.cpu.conv.narrow import Narrow, is_narrow
 from bitlathe.kernels.cpu.conv.output import UNCHANGED, ConvEpilogue
 from bitlathe.kernels.cpu.conv.patches import Patches
@@ -22,6 +23,7 @@ from bitlathe.kernels.cpu.conv.winograd import Winograd
 from bitlathe.kernels.cpu.products import (
     BOUNDED_BYTES,
     FLOATS,
+    UNSIGNED_INPUTS,
     WORDS,
     Arithmetic,
     Product,
@@ -61,6 +63,19 @@ class SuitsWinograd:
         return unsuited or (None if problem.automatic or is_exact else named)
 
 
+@dataclass(frozen=True)
+class SuitsBytes:
+    def objection(self, problem: ConvProblem, /) -> str | None:
+        geometry = problem.geometry
+        if not (_images(problem).in_codes and problem.weights.bounded):
+            return "needs static int8, in a plan that gives or takes the codes"
+        if geometry.transposed or geometry.columns > MOST_COLUMNS:
+            return f"needs at most {MOST_COLUMNS} inputs for each output, not transposed"
+        if geometry.groups > 1 and geometry.outputs % PANEL:
+            return f"needs groups' outputs in multiples of {PANEL}"
+        return None
+
+
 def _against_winograd(geometry: Geometry, weights: WeightFormat) -> str | None:
     if geometry.filter not in ((3, 3), (1, 3, 3)):
         return f"filter is {by(geometry.filter)}; needs 3x3"
@@ -87,6 +102,12 @@ def _narrow(problem: ConvProblem) -> Narrow:
 
 def _winograd(problem: ConvProblem) -> Winograd:
     return Winograd(problem.weights, _images(problem))
+
+
+def _in_bytes(target: Target, product: Product, problem: ConvProblem) -> InBytes:
+    arithmetic = Arithmetic(problem.weights, problem.route, product)
+    fills_stripes = problem.geometry.outputs % arithmetic.tile(target).columns == 0
+    return InBytes(arithmetic, _images(problem), needs_gathering(problem.geometry), fills_stripes)
 
 
 def _patches(product: Product, problem: ConvProblem) -> Patches:
@@ -140,11 +161,17 @@ def generators() -> Iterator[Candidate[ConvProblem, Generator]]:
     for target in TARGETS.values():
         products = products_of(target)
         tiled = SuitsWinograd(has_byte_dot=products[0].primitive.startswith("dot4"))
+        unsigned = [p for p in (UNSIGNED_INPUTS, BOUNDED_BYTES) if p.primitive in target.tiles]
         if BOUNDED_BYTES.primitive in target.tiles:
             products.insert(0, BOUNDED_BYTES)
         kernels: list[tuple[str, Callable[[ConvProblem], Generator], Requirement[ConvProblem]]] = [
             ("narrow", _narrow, NarrowGroups()),
             *([("winograd", _winograd, tiled)] if WORDS in products else []),
+            *(
+                (f"bytes.{p.name}", partial(_in_bytes, target, p), SuitsBytes())
+                for p in unsigned
+                if not target.matrix_unit
+            ),
             *((f"patches.{p.name}", partial(_patches, p), ExactWith(p)) for p in products),
         ]
         for name, generator, requirement in kernels:

@@ -6,6 +6,6 @@ read into its *window*: padded and channels-last, however the image lies in memo
     window   fills a window                  output   runs the epilogue and stores a box's results
     images   tells floats from int8 codes
 
-Each kernel multiplies a window by the filter in its own way: `patches`, `winograd` and `narrow`
-for quantized filters, and `direct` and `paired` for the plain ones of `conv2d`.
+Each kernel multiplies a window by the filter in its own way: `patches`, `in_bytes`, `winograd` and
+`narrow` for quantized filters, and `direct` and `paired` for the plain ones of `conv2d`.
 """

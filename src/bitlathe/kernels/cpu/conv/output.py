@@ -46,6 +46,8 @@ class ConvEpilogue:
                 sums = Affine.of(totals)
                 if stripe.compensation is not None:
                     sums += Affine(-stripe.compensation)
+                if stripe.scale is not None:
+                    sums *= stripe.scale
                 result = Folding(v, dict(shared), {load(Totals()): sums}, read).value(value)
             return v.broadcast(result, stripe.width).to(stripe.type)
 
@@ -65,6 +67,7 @@ class Stripe:
     count: Value
     width: int
     compensation: Value | None = None  # for a zero point: what each channel's totals have too much
+    scale: Value | None = None  # what they are then still to be multiplied by
 
     def per_pixel(self, pixel: Row) -> Value:
         """This stripe's part of one pixel of an image that is laid out as the output is."""

@@ -78,7 +78,8 @@ class Window:
 
     def _copy_pixels(self, first: Value, channels: Value) -> None:
         frame, v, layout = self.frame, self.frame.v, self.frame.x_channels
-        x, whole = frame.v.pointer(frame.addresses.x, self.source), channels & -2 * CHUNK
+        x = v.pointer(frame.addresses.x, self.source)
+        widest = 2 * CHUNK if layout.block else max(2 * CHUNK, v.lanes(self.source))
         with self._lines() as (line, pixels), v.loop(self._extents[-1]) as index:
             offset, pixel = (
                 line + (self._columns + index).load(),
@@ -87,10 +88,13 @@ class Window:
             with v.when(offset < 0), v.loop(0, channels, CHUNK) as channel:
                 (pixel + channel).store(self.zeros())
             with v.when(offset >= 0):
-                with v.loop(0, whole, 2 * CHUNK) as channel:
-                    values = layout.load(x + offset, first + channel, 2 * CHUNK)
-                    (pixel + channel).store(self._held(values))
-                with v.loop(whole, channels, CHUNK) as channel:
+                done = v.index(0)
+                for lanes in dict.fromkeys((widest, 2 * CHUNK)):
+                    with v.loop(done, channels & -lanes, lanes) as channel:
+                        values = layout.load(x + offset, first + channel, lanes)
+                        (pixel + channel).store(self._held(values))
+                    done = channels & -lanes
+                with v.loop(done, channels, CHUNK) as channel:
                     values = layout.gather(x + offset, first + channel, first + channels, CHUNK)
                     (pixel + channel).store(self._held(values))
 

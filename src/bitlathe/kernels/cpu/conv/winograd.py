@@ -251,9 +251,8 @@ class _Piece:
 
     def _totals(self, point: Index, tile: Value) -> Pointer:
         frame = self.box.frame
-        return (
-            frame.memory(frame.own.totals, F32) + point * frame.own.point_pitch + tile * self.width
-        )
+        pitch: Value = frame.own.point_pitch
+        return frame.memory(frame.own.totals, F32) + point * pitch + tile * self.width
 
     def _total(self, tile: Value, lane: int, lanes: int, point: int) -> Value:
         return (self._totals(point, tile) + lane).load(lanes)

@@ -8,6 +8,7 @@ from bitlathe.kernels.cpu.products.bytes import (
     NarrowBytes,
     SignedBytes,
     UnsignedBytes,
+    UnsignedInputs,
 )
 from bitlathe.kernels.cpu.products.product import Product
 from bitlathe.kernels.cpu.products.wide import Floats, Words
@@ -16,6 +17,7 @@ __all__ = [
     "BOUNDED_BYTES",
     "FLOATS",
     "NARROW_BYTES",
+    "UNSIGNED_INPUTS",
     "WORDS",
     "Arithmetic",
     "Product",
@@ -23,7 +25,8 @@ __all__ = [
 ]
 
 WORDS, NARROW_BYTES, FLOATS = Words(), NarrowBytes(), Floats()
-BOUNDED_BYTES = BoundedBytes()  # only a kernel that takes out a zero point can use it
+# Only a kernel that takes out a zero point can use these two.
+BOUNDED_BYTES, UNSIGNED_INPUTS = BoundedBytes(), UnsignedInputs()
 _FASTEST_FIRST = (UnsignedBytes(), SignedBytes(), NARROW_BYTES, WORDS, Bfloat16Pairs(), FLOATS)
 
 

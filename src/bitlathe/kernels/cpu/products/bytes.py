@@ -50,6 +50,13 @@ class SignedBytes(UnsignedBytes):
         return _top(weights) & 128
 
 
+class UnsignedInputs(SignedBytes):
+    """The 4-way dot product with the activations as its unsigned side."""
+
+    name, primitive = "unsigned_inputs", "dot4_unsigned"
+    activation = U8
+
+
 class BoundedBytes(SignedBytes):
     """Unsigned activations, against weights that keep sums of four products within 16 bits."""
 
