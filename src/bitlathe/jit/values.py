@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from bitlathe.jit.types import BOOL, F32, I64, Type
+from bitlathe.jit.types import BOOL, F32, I16, I64, Type
 
 if TYPE_CHECKING:
     from bitlathe.jit.builder import Builder
@@ -185,10 +185,17 @@ class Pointer:
         with v.when(count >= lanes):
             result.value = self.load(lanes)
         with v.when(count < lanes):
-            staging = v.stack(self.type, lanes)
-            staging.store(result.value)
-            staging.copy_from(self, count)
-            result.value = staging.load(lanes)
+            if v.target.has_masks and lanes > 1:
+                spelled, mask = self.type.spelled(lanes), _first_lanes(count, lanes)
+                name = f"@llvm.masked.load.{self.type.mangled(lanes)}.p0"
+                v.declare(f"declare {spelled} {name}(ptr, i32, {BOOL.spelled(lanes)}, {spelled})")
+                call = f"call {spelled} {name}({self}, i32 1, {mask}, {result.value})"
+                result.value = v.emit(self.type, lanes, call)
+            else:
+                staging = v.stack(self.type, lanes)
+                staging.store(result.value)
+                staging.copy_from(self, count)
+                result.value = staging.load(lanes)
         return result.value
 
     def store(self, value: Value, *, count: Value | None = None) -> None:
@@ -202,9 +209,15 @@ class Pointer:
         with v.when(count >= value.lanes):
             self.store(value)
         with v.when(count < value.lanes):
-            staging = v.stack(self.type, value.lanes)
-            staging.store(value)
-            self.copy_from(staging, count)
+            if v.target.has_masks and value.lanes > 1:
+                spelled, mask = self.type.spelled(value.lanes), _first_lanes(count, value.lanes)
+                name = f"@llvm.masked.store.{self.type.mangled(value.lanes)}.p0"
+                v.declare(f"declare void {name}({spelled}, ptr, i32, {BOOL.spelled(value.lanes)})")
+                v.write(f"call void {name}({value}, {self}, i32 1, {mask})")
+            else:
+                staging = v.stack(self.type, value.lanes)
+                staging.store(value)
+                self.copy_from(staging, count)
 
     def copy_from(self, source: Pointer, count: Index) -> None:
         """An element at a time: for tails."""
@@ -215,6 +228,12 @@ class Pointer:
         """Ask for this line in that cache level. Any address is safe."""
         self.builder.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.builder.write(f"call void @llvm.prefetch.p0({self}, i32 0, i32 {4 - level}, i32 1)")
+
+
+def _first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of that many lanes: fewer than all, or none if `count` is negative."""
+    v = count.builder
+    return v.constant(range(lanes), I16) < v.maximum(count, 0).to(I16)
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ AVX512 = AVX2.extended(
         "pin": pinned_in("v"),
     },
     vector_bits=512,
+    has_masks=True,
     # Taller tiles would run out of general registers for their rows' addresses.
     tiles=dict.fromkeys((*INTEGER_DOTS, "multiply_add"), Tile(8, 32)),
 )

@@ -29,6 +29,7 @@ class Target:
     tiles: Mapping[str, Tile]  # one for each multiplying primitive that is fast here
     primitives: Mapping[str, Primitive]  # the portable ones, with this target's own laid over
     matrix_unit: Callable[[Builder], MatrixUnit] | None = None
+    has_masks: bool = False  # whether loads and stores can skip lanes, of any width
     tuning: tuple[str, ...] = ()  # LLVM features that only steer its choice of instructions
     opt_in: bool = False  # used only where a limit names it
     permit: Callable[[], str | None] = lambda: None  # asks the operating system; why it refused

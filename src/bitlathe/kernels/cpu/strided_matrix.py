@@ -33,12 +33,12 @@ class StridedMatrix:
         direct = self.column_stride.equals(1) & (self.rows >= height) & (self.columns >= width)
         with v.when(~direct):
             buffer.store(v.constant(0, type, height * width))
-            whole = self.column_stride.equals(1) & (self.columns >= width)
             with v.loop(v.minimum(self.rows, height)) as row:
-                with v.when(whole):
-                    (buffer + row * width).store(self.at(row, 0).load(width))
-                with v.when(~whole), v.loop(v.minimum(self.columns, width)) as column:
-                    (buffer + row * width + column).store(self.at(row, column).load())
+                line, is_dense = buffer + row * width, self.column_stride.equals(1)
+                with v.when(is_dense):
+                    line.store(self.at(row, 0).load(width, count=self.columns))
+                with v.when(~is_dense), v.loop(v.minimum(self.columns, width)) as column:
+                    (line + column).store(self.at(row, column).load())
         start = v.pointer(v.select(direct, self.start.address, buffer.address), type)
         stride = v.select(direct, self.row_stride, width)
         return [(start + stride * row).load(width) for row in range(height)]

@@ -37,7 +37,7 @@ class Pooling:
         if type == I8:  # codes, which only a maximum takes
             fold, neutral = v.maximum, -128
         wide = F64 if self.averages else type
-        lanes = 4 * v.lanes() if type.is_float else 2 * v.lanes(type)
+        lanes = 4 * v.lanes() if type.is_float else v.lanes(type)
 
         def window(axis: str, position: Value) -> tuple[Value, Value, Value]:
             """Its first input, where it stops, and how many taps an average counts."""
