@@ -110,7 +110,7 @@ def test_bytes_are_paired_only_where_that_saves_products():
 
     assert choice(7).kernel == "conv2d.paired.portable"
     assert choice(3).kernel == "conv2d.general.portable"
-    assert "less than a fifth" in choice(3).rejected["conv2d.paired.portable"]
+    assert "5 rows or more" in choice(3).rejected["conv2d.paired.portable"]
 
 
 @pytest.mark.parametrize(

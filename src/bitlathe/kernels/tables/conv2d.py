@@ -32,7 +32,7 @@ Needs = list[Requirement[Conv2dProblem]]
 class PaysInPairs:
     def objection(self, problem: Conv2dProblem, /) -> str | None:
         if not pays_in_pairs(problem.geometry):
-            return "pairing the filter's rows would save less than a fifth of the products"
+            return "pairing saves a fifth of the products only in filters of 5 rows or more"
         return None
 
 
@@ -124,7 +124,8 @@ def _generated() -> Iterator[Candidate[Conv2dProblem, Conv2dKernel]]:
     for name, target in TARGETS.items():
         needs = [*served, NarrowGroups(), one_layout]
         yield Candidate(f"conv2d.narrow.{name}", partial(_narrow, target), needs, target)
-        if product_for(target, I8) is WORDS:
+        # Where multiplying and adding are one instruction, the products saved cost too little.
+        if product_for(target, I8) is WORDS and "dot4_unsigned" not in target.tiles:
             needs = [*served, WholeBlocks(), of_bytes, PaysInPairs()]
             yield Candidate(
                 f"conv2d.paired.{name}", partial(_direct, Paired, target), needs, target

@@ -21,10 +21,11 @@ from bitlathe.kernels.problems.geometry import Geometry
 
 
 def pays_in_pairs(geometry: Geometry) -> bool:
-    """Whether it saves a fifth of the products. Less does not pay for the extra work."""
+    """Whether it saves a fifth of many products. Less does not pay for the extra work."""
     (height, width), (down, right) = geometry.filter, geometry.stride
     return (
         max(geometry.dilation) == 1
+        and height >= 5
         and width >= right
         and 5 * len(_pairs(height, down)) >= 2 * height
     )
