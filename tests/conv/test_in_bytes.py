@@ -34,8 +34,8 @@ def guarded_scratch(size):
     ],
 )
 def test_sums_are_exact(isa, inputs, outputs, options, zero, monkeypatch):
-    if not isa.startswith(("sse", "avx")):
-        pytest.skip("it needs an x86 product of unsigned activations")
+    if isa not in ("avx_vnni", "avx512_vnni", "avx512_bf16"):
+        pytest.skip("the kernel is for VNNI")
     floats = nn.Conv2d(inputs, outputs, bias=False, **options)
     layer = bl.quantize(floats, bl.Scheme(static=True), calibration=[torch.randn(1, inputs, 9, 9)])
     weight, groups, shape = layer.weight._qweight, layer.groups, (2, inputs, 23, 19)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bitlathe.formats.panels import QUAD
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.types import F32, F64, I8, I32, U8, U32
+from bitlathe.jit.types import F32, F64, I8, U8, U32
 from bitlathe.jit.values import Pointer, Value, Variable
 from bitlathe.kernels.cpu.products import Product
 
@@ -89,7 +89,7 @@ def fastest_sums(
     v: Builder, product: Product, rows: int, vectors: int, lanes: int, *, run: int
 ) -> Sums:
     """Sums to which consecutive columns will be added, a multiple of `run` at a time."""
-    square = "dot8_square" in v.target.tiles and product.weight == U8 and product.sum == I32
+    square = "dot8_square" in v.target.tiles and product.primitive == "dot4_unsigned"
     if product.primitive == "dot8_bounded":
         return BoundedSums(v, product, rows, vectors, lanes)
     kind = SquareSums if square and rows % 2 == 0 and run % (2 * QUAD) == 0 else Sums

@@ -104,8 +104,8 @@ def _winograd(problem: ConvProblem) -> Winograd:
     return Winograd(problem.weights, _images(problem))
 
 
-def _in_bytes(target: Target, product: Product, problem: ConvProblem) -> InBytes:
-    arithmetic = Arithmetic(problem.weights, problem.route, product)
+def _in_bytes(target: Target, problem: ConvProblem) -> InBytes:
+    arithmetic = Arithmetic(problem.weights, problem.route, UNSIGNED_INPUTS)
     fills_stripes = problem.geometry.outputs % arithmetic.tile(target).columns == 0
     return InBytes(arithmetic, _images(problem), needs_gathering(problem.geometry), fills_stripes)
 
@@ -161,17 +161,15 @@ def generators() -> Iterator[Candidate[ConvProblem, Generator]]:
     for target in TARGETS.values():
         products = products_of(target)
         tiled = SuitsWinograd(has_byte_dot=products[0].primitive.startswith("dot4"))
-        unsigned = [p for p in (UNSIGNED_INPUTS, BOUNDED_BYTES) if p.primitive in target.tiles]
+        # Without VNNI, making the weights signed as they are read costs more than staging them.
+        in_bytes = UNSIGNED_INPUTS.primitive in target.tiles and not target.matrix_unit
+        in_bytes &= target.architecture == "x86_64"
         if BOUNDED_BYTES.primitive in target.tiles:
             products.insert(0, BOUNDED_BYTES)
         kernels: list[tuple[str, Callable[[ConvProblem], Generator], Requirement[ConvProblem]]] = [
             ("narrow", _narrow, NarrowGroups()),
             *([("winograd", _winograd, tiled)] if WORDS in products else []),
-            *(
-                (f"bytes.{p.name}", partial(_in_bytes, target, p), SuitsBytes())
-                for p in unsigned
-                if not target.matrix_unit
-            ),
+            *([("bytes", partial(_in_bytes, target), SuitsBytes())] if in_bytes else []),
             *((f"patches.{p.name}", partial(_patches, p), ExactWith(p)) for p in products),
         ]
         for name, generator, requirement in kernels:

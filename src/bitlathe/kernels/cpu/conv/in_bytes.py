@@ -29,7 +29,7 @@ from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import Block, PackedMatrix, Strip
 from bitlathe.kernels.cpu.matmul import row_tiles
 from bitlathe.kernels.cpu.products import Arithmetic
-from bitlathe.kernels.cpu.sums import fastest_sums
+from bitlathe.kernels.cpu.sums import Sums
 from bitlathe.kernels.problems.geometry import Geometry, phases
 from bitlathe.kernels.steps import Slot
 
@@ -144,7 +144,7 @@ class _Filters:
         """I32 `[row][output]`. Meanwhile it prefetches some more of the next stripe."""
         frame, v, product = self._frame, self._frame.v, self._product
         vectors, lanes = len(self._strips), self._strips[0].lanes
-        sums = fastest_sums(v, product, len(rows), vectors, lanes, run=BLOCK)
+        sums = Sums(v, product, len(rows), vectors, lanes)
         lines = 2 * ceil_div(vectors * lanes, PANEL)  # so that four tiles fetch it all
         with v.loop(0, self._weights.padded_columns, BLOCK) as column:
             for line in range(lines):
