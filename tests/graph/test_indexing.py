@@ -86,3 +86,32 @@ def test_group_norm_in_either_layout_and_at_any_offset(isa):
     assert is_native(check(norms, x, *vectors))
     results = planned(torch.compile(norms, backend="bitlathe"), x + 1000, *vectors)
     torch.testing.assert_close(results, norms(x, *vectors), atol=3e-3, rtol=0)
+
+
+def test_scatters():
+    def scatters(x, order, rows):
+        inverse = torch.empty_like(order)
+        inverse[order] = torch.arange(len(order))
+        chosen = x.topk(2, 1).indices
+        return (
+            inverse,
+            torch.zeros_like(x).index_add_(0, rows, x[:4] * 2),
+            x.index_put((rows - 2,), x[0], accumulate=True),
+            torch.zeros_like(x).scatter_(1, chosen, x).scatter(1, chosen[:2], 7.0),
+            torch.histc(order.float(), bins=4, min=0, max=3),
+        )
+
+    assert is_native(
+        check(scatters, torch.randn(5, 21), torch.randperm(7), torch.tensor([1, 4, 1, 0]))
+    )
+
+
+def test_writes_into_part_of_a_result():
+    def writes(x):
+        y = x * 2
+        before = y + 1
+        y[:, 1:3] += x[:, :2]
+        y[0].relu_()
+        return before, y.softmax(-1), F.pad(y[None], (2, 1), "circular")
+
+    assert is_native(check(writes, torch.randn(3, 9)))

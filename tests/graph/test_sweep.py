@@ -8,7 +8,7 @@ import pytest
 import bitlathe as bl
 from integrations.test_architectures import ARCHITECTURES, answer, tiny_model
 from support import THOROUGH
-from support.plans import planned
+from support.plans import left_to_pytorch, planned
 from tiny_models import error
 
 _USUAL = ("gpt2", "t5", "vit", "mixtral")
@@ -28,3 +28,4 @@ def test_architecture(kind, loader):
     model = bl.quantize(tiny_model(loader, kind), bl.Scheme("int8", matmul="int16"))
     expected = answer(model)
     assert error(planned(answer, bl.compile(model)), expected) < 2e-3
+    assert left_to_pytorch(answer, model) == [] or kind not in _USUAL

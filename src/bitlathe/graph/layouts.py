@@ -14,7 +14,7 @@ from bitlathe.graph.views import View
 aten = torch.ops.aten
 _CONVOLUTIONS = {"bitlathe::convolution", "aten::convolution"}
 # Their results lie as their input does. Of some, torch would first make that contiguous.
-_LIKE_THEIR_INPUT = {"aten::group_norm", "aten::instance_norm"} | {
+_LIKE_THEIR_INPUT = {"aten::group_norm", "aten::instance_norm", "aten::pad"} | {
     f"aten::{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)
 }
 
@@ -22,7 +22,8 @@ _LIKE_THEIR_INPUT = {"aten::group_norm", "aten::instance_norm"} | {
 def is_kept_whole(op: Any, args: Any) -> bool:
     """Whether this composite operator is recorded as it is: its parts would hide its sense."""
     updates_nothing = op is aten.instance_norm.default and args[3] is args[4] is None and args[5]
-    return bool(op is aten.group_norm.default or updates_nothing)
+    wraps = op is aten.pad.default and args[2:3] == ("circular",)
+    return bool(op is aten.group_norm.default or updates_nothing or wraps)
 
 
 def preferred_layout(call: Call, result: Any) -> Any:

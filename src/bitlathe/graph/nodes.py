@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import sympy
 import torch
 
 from bitlathe.dispatch import Choice
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.pages import CacheFormat
+from bitlathe.graph.sizes import Size, size_of
 from bitlathe.graph.views import COUNTER, Buffer, View
 from bitlathe.kernels.cpu.products import Arithmetic
+from bitlathe.kernels.cpu.recurrent.plan import Pass
 from bitlathe.kernels.cpu.sources import Source
 from bitlathe.kernels.expressions import Expression, load
 from bitlathe.kernels.problems.attention import Scoring
@@ -72,6 +75,11 @@ class Node(Record):
         return [b for b in buffers if b is not COUNTER and b not in self.writes]
 
     @property
+    def late_sizes(self) -> tuple[Size, ...] | None:
+        """Those that must have values before its steps can be laid out, if any must."""
+        return None
+
+    @property
     def is_movable(self) -> bool:
         """It gives the same result anywhere after its inputs were made."""
         return not any(buffer.is_mutated for buffer in (*self.reads, *self.writes))
@@ -87,6 +95,7 @@ class Call(Node):
     kwargs: dict[str, Any]
     has_effects: bool = False
     overwrites: bool = False  # it works in place, but `out` stands for all of its first argument
+    writes_part: bool = False  # its one effect is on its first argument, a part of a larger buffer
     reason: str = "no kernel is generated for it"
 
     def arguments(self) -> dict[str, Any]:
@@ -182,6 +191,15 @@ class Multiply(Finishing):
 
 
 @dataclass(frozen=True, eq=False)
+class MultiplyGroups(Node):
+    """Each matrix of a stack takes the next run of rows, up to its entry of `ends`."""
+
+    out: tuple[View, View]  # `[rows, outputs]`, and a zeroed cache line for each group
+    product: Multiply  # with all rows as one instance, and all matrices as its weights
+    ends: View
+
+
+@dataclass(frozen=True, eq=False)
 class Convolve(Finishing):
     """The output is channels-last, so the rows are its pixels. The bias is in the epilogue."""
 
@@ -191,11 +209,30 @@ class Convolve(Finishing):
     problem: ConvProblem  # of floats even if they are codes, and with stand-ins for open sizes
     settings: Settings
 
+    @property
+    def late_sizes(self) -> tuple[Size, ...]:
+        return self.x.shape
+
     def can_finish(self, out: View, operands: list[View]) -> bool:
         dense = self.out[0].strides
         alike = out.strides == dense and out.dtype == self.x.dtype
         served = all(x.strides in (dense, (0, 1), (0, 0)) for x in operands)
         return alike and served and super().can_finish(out, operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Recur(Node):
+    """One direction of a recurrent layer. `out` has the arrays that it fills."""
+
+    out: tuple[View, ...]
+    forward: Pass
+    operands: tuple[Slot, ...]
+    sizes: tuple[Size, ...]  # steps, batch, inputs, the widths of both states, and threads
+    choice: Choice
+
+    @property
+    def late_sizes(self) -> tuple[Size, ...]:
+        return self.sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,6 +307,28 @@ class Graph:
             for buffer in node.reads:
                 readers[buffer].add(node)
         return readers
+
+    def substituted(self, values: dict[Any, Size]) -> Graph:
+        """With these symbols replaced in all of its calls' sizes."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, View):
+                value.buffer.elements = changed(value.buffer.elements)
+                return View(
+                    value.buffer, value.dtype, *changed((value.shape, value.strides, value.offset))
+                )
+            if isinstance(value, Call):
+                return replace(
+                    value,
+                    **changed({name: getattr(value, name) for name in ("out", "args", "kwargs")}),
+                )
+            if isinstance(value, dict):
+                return {name: changed(item) for name, item in value.items()}
+            if isinstance(value, tuple):
+                return tuple(map(changed, value))
+            return size_of(value.xreplace(values)) if isinstance(value, sympy.Expr) else value
+
+        return replace(self, nodes=[*map(changed, self.nodes)], results=changed(self.results))
 
     def is_private(self, buffer: Buffer) -> bool:
         """Nothing outside the graph's nodes sees it, so a pass may do without it."""

@@ -15,12 +15,12 @@ from bitlathe.graph import arena, interrupts
 from bitlathe.graph.eager import reason_of
 from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
-from bitlathe.graph.nodes import Call, Convolve, Graph, Node, views_in
+from bitlathe.graph.nodes import Call, Graph, Node, views_in
 from bitlathe.graph.passes import optimize
 from bitlathe.graph.profiling import PROFILE, TimedStage
 from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.stages import Fallback, NativeSegment
-from bitlathe.graph.steps import is_late, steps_for
+from bitlathe.graph.steps import steps_for
 from bitlathe.graph.views import Buffer
 from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
@@ -56,10 +56,12 @@ class Plan:
     """Call it with the graph's arguments. Calls share nothing, so threads may run it at once."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        of_nodes: dict[Node, Sequence[Call | Convolve | Step]] = {}
+        of_nodes: dict[Node, Sequence[Node | Step]] = {}
         for node in graph.nodes:
             interrupts.deliver()
-            of_nodes[node] = [node] if isinstance(node, Call) or is_late(node) else steps_for(node)
+            of_nodes[node] = (
+                [node] if isinstance(node, Call) or node.late_sizes else steps_for(node)
+            )
         work = [item for items in of_nodes.values() for item in items]
         uses = [_buffers_in(item.slots if isinstance(item, Step) else item) for item in work]
         uses.append(_buffers_in(graph.results))
@@ -155,7 +157,7 @@ def _picker(buffers: Sequence[Buffer]) -> Callable[[Sequence[Any]], Sequence[Any
 
 
 def _stages(
-    work: Sequence[Call | Convolve | Step],
+    work: Sequence[Node | Step],
     uses: Sequence[Sequence[Buffer]],
     by_pytorch: Sequence[Buffer],
     memory: Memory,

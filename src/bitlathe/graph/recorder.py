@@ -35,6 +35,7 @@ aten = torch.ops.aten
 _POINTWISE = {aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_, aten.threshold_}
 _POINTWISE |= {aten.hardswish_, aten.hardsigmoid_, aten.hardtanh_, aten.leaky_relu_}
 _POINTWISE |= {aten.elu_, aten.celu_, aten.gelu_, aten.silu_, aten.mish_}
+_SCATTERS = {aten.index_put_, aten.index_add_, aten.scatter_, aten.scatter_add_}
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _MOVES_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
 
@@ -75,7 +76,11 @@ def _trace(program: Program, examples: Sequence[Any], recorder: "Recorder") -> G
         if isinstance(value, torch.SymInt)
         for symbol in symbols_of(value)
     }
-    return Graph(recorder.calls, described, symbols, _assumed(fake_mode.shape_env, symbols))
+    sizes = fake_mode.shape_env
+    graph = Graph(recorder.calls, described, symbols, _assumed(sizes, symbols))
+    # A size may have turned out to be fixed, or equal to another, after calls had used its symbol.
+    learnt = {x: value for x in symbols if sizes and (value := sizes.replace(x)) != x}
+    return graph.substituted(learnt) if learnt else graph
 
 
 def _assumed(sizes: ShapeEnv | None, symbols: Collection[sympy.Symbol]) -> tuple[Any, ...]:
@@ -179,7 +184,7 @@ class Recorder(TorchDispatchMode):
         if func is _ATTENTION and args[1].shape[:3] != args[2].shape[:3]:  # this equates open sizes
             raise UntraceableError("its keys and values differ in number")
         call = Call((), func, self.describe(args), self.describe(kwargs))
-        result = func(*args, **kwargs)
+        result = _fake_result(func, args, kwargs)
         if func._schema.is_mutable:
             self._record_mutation(call, args, result)
             return result
@@ -211,15 +216,21 @@ class Recorder(TorchDispatchMode):
             self.buffers[x] is view.buffer for x in self.estranged for view in targets
         ):
             raise UntraceableError("it writes through a view that other strides turn into a copy")
-        simple = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _POINTWISE
-        if simple and len(targets) == 1 and targets[0] is call.args[0]:
+        is_pointwise = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _POINTWISE
+        if (
+            (is_pointwise or call.op.overloadpacket in _SCATTERS)
+            and len(targets) == 1
+            and targets[0] is call.args[0]
+        ):
             buffer = targets[0].buffer
             # torch refuses some inputs that overlap the output, so it has to see them.
             overlaps = any(x.buffer is buffer and x != targets[0] for x in views_in(call))
-            if targets[0].is_whole and not (buffer.is_given or overlaps):
+            is_own = not (buffer.is_given or overlaps or targets[0].repeated_axes)
+            if is_own and targets[0].is_whole:
                 del self.buffers[args[0].untyped_storage()]
                 self._record(replace(call, overwrites=True), args[0])
                 return
+            call = replace(call, writes_part=is_own and is_pointwise)
         for view in targets:
             view.buffer.is_mutated = True
         self._record(replace(call, has_effects=True), result)
@@ -234,6 +245,13 @@ class Recorder(TorchDispatchMode):
         elements = 0 if size_of(tensor.numel()) == 0 else size_of(last + 1)
         self.buffers[storage] = Buffer(tensor.dtype, elements)
         return self.buffers[storage]
+
+
+def _fake_result(op: Any, args: Any, kwargs: Any) -> Any:
+    """A fake grouped product insists on bfloat16, as a GPU does. On a CPU any float will do."""
+    if op is aten._grouped_mm.default and (args[0].dim(), args[1].dim()) == (2, 3):
+        return args[0].new_empty(args[0].shape[0], args[1].shape[2])
+    return op(*args, **kwargs)
 
 
 def _is_composite(op: Any) -> bool:

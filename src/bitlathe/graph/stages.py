@@ -13,9 +13,9 @@ from bitlathe.compat.torch import alias, tree_leaves
 from bitlathe.dispatch import Choice
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.names import dtype_name
+from bitlathe.graph.late_steps import late_steps
 from bitlathe.graph.memory import SCRATCH, Frame, Memory
-from bitlathe.graph.nodes import Call, Convolve, views_in
-from bitlathe.graph.steps import convolution_steps
+from bitlathe.graph.nodes import Call, Node, views_in
 from bitlathe.graph.views import FAULT
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
@@ -53,6 +53,7 @@ class _Linked:
         self.choices += [choice for step in steps for choice in step.choices]
         late = [slot for step in steps for slot in step.slots if isinstance(slot, Scratch)]
         self.thread_bytes = max((each.thread_bytes for each in late), default=0)
+        self.shared_bytes = max((each.shared_bytes for each in late), default=0)
 
         self.program, terms = program_of(steps), np.concatenate([part.terms for part in parts])
         self.constants = terms[:, 0].copy()
@@ -61,8 +62,8 @@ class _Linked:
 
     def __call__(self, frame: Frame) -> None:
         block, table = self.constants.copy(), frame.table
-        if self.thread_bytes:
-            _, table[SCRATCH], _owner = scratch(frame.threads * self.thread_bytes)
+        if size := frame.threads * self.thread_bytes + self.shared_bytes:
+            _, table[SCRATCH], _owner = scratch(size)
         block[self.patched] += table[self.sizes] + table[self.addresses]
         self.program(block.tobytes(), 1 if self.is_small else frame.threads)
 
@@ -70,25 +71,26 @@ class _Linked:
 class NativeSegment:
     """Steps that run as one native call, in one parallel region.
 
-    Convolutions whose sizes vary stay nodes. For each new set of sizes they alone are laid out
-    again, which neither traces nor compiles.
+    Nodes with `late_sizes` stay nodes. For each new set of sizes they alone are laid out again,
+    which neither traces nor compiles.
     """
 
-    def __init__(self, work: Sequence[Step | Convolve], memory: Memory, target: Target) -> None:
+    def __init__(self, work: Sequence[Step | Node], memory: Memory, target: Target) -> None:
         self._memory, self._target = memory, target
-        self._parts: list[_Blocks | Convolve] = []
+        self._parts: list[_Blocks | Node] = []
         for is_step, run in groupby(work, lambda item: isinstance(item, Step)):
             items: list[Any] = list(run)
             self._parts += [_Blocks.of(_with_series(items, target), memory)] if is_step else items
-        late = [part for part in self._parts if isinstance(part, Convolve)]
+        late = [part for part in self._parts if isinstance(part, Node)]
         for view in views_in(late):
             memory.terms(view)  # so that each call works out its offset
-        self._shapes = memory.listed(tuple(node.x.shape for node in late))
+        sizes: Any = tuple(node.late_sizes for node in late)
+        self._shapes = memory.listed(sizes)
         self._linked: dict[Any, _Linked] = {}
         slots = [item.slots for item in work if isinstance(item, Step)]
         self._may_fault = any(view.buffer is FAULT.buffer for view in views_in(slots))
-        if not late:
-            self._link(())
+        if all(isinstance(size, int) for each in sizes for size in each):
+            self._link(sizes)
 
     def choices(self, frame: Frame) -> list[Choice]:
         return self._link(frame.geometries[self._shapes]).choices
@@ -104,8 +106,8 @@ class NativeSegment:
         if (linked := self._linked.get(shapes)) is None:
             each = iter(shapes)
             parts = [
-                _Blocks.of(convolution_steps(part, next(each)), self._memory)
-                if isinstance(part, Convolve)
+                _Blocks.of(late_steps(part, next(each)), self._memory)
+                if isinstance(part, Node)
                 else part
                 for part in self._parts
             ]

@@ -1,10 +1,11 @@
 """From nodes to steps: a kernel, and the slots of its argument block."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import Any
 
+import sympy
 import torch
 
 from bitlathe.dispatch import Choice
@@ -12,12 +13,12 @@ from bitlathe.formats.pages import PAGE, HeadLayout
 from bitlathe.formats.panels import BLOCK, Panels
 from bitlathe.graph.nodes import (
     Attend,
-    Convolve,
     Invoke,
     Linear,
     Lookup,
     Loop,
     Multiply,
+    MultiplyGroups,
     Node,
     Pool,
 )
@@ -26,10 +27,8 @@ from bitlathe.graph.views import COUNTER, View
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu import linear, lookup
 from bitlathe.kernels.cpu.attention import GeneratedAttention, InCache, InScratch
-from bitlathe.kernels.cpu.conv.binding import conv_steps
-from bitlathe.kernels.cpu.conv.output import ConvEpilogue
-from bitlathe.kernels.cpu.conv.slots import Addresses, Table
 from bitlathe.kernels.cpu.fused import loop, pooling
+from bitlathe.kernels.cpu.fused.control import ForEachGroup
 from bitlathe.kernels.cpu.linear import MatrixSlots
 from bitlathe.kernels.cpu.matmul import FEW_ROWS
 from bitlathe.kernels.expressions import Expression, Operand, load
@@ -153,27 +152,26 @@ def _multiply(node: Multiply) -> list[Step]:
 
 
 @steps_for.register
-def _convolve(node: Convolve) -> list[Step]:
-    steps = convolution_steps(node, node.x.shape)
-    return [replace(step, slots=[*map(_placed, step.slots)]) for step in steps]
-
-
-def is_late(node: Node) -> bool:
-    """Whether its steps must wait for a call's sizes: a convolution is cut into boxes by them."""
-    return isinstance(node, Convolve) and not all(isinstance(n, int) for n in node.x.shape)
-
-
-def convolution_steps(node: Convolve, shape: Sequence[int]) -> list[Step]:
-    """For an input of this shape."""
-    (out,), (epilogue, operands), problem = node.out, with_operands(node.epilogue), node.problem
-    geometry = node.settings.geometry(shape, problem.geometry.inputs, problem.geometry.outputs)
-    problem = replace(problem, geometry=geometry, dtype=node.x.dtype, out_dtype=out.dtype)
-    choice, generator = (fused.FLOAT_CONV if problem.filter_dtype else fused.CONV).choose(problem)
-    images = (x for x in epilogue.operands_read if operands[x.number - 1].strides[0] != 0)
-    generator = replace(generator, epilogue=ConvEpilogue(epilogue, frozenset(images)))  # type: ignore[type-var]
-    addresses = Addresses(node.x, node.weight, out, Table(operands), node.x_range)
-    first, *rest = conv_steps(generator, TARGETS[choice.target], geometry, addresses)
-    return [replace(first, choices=[with_epilogue(choice, epilogue)]), *rest]
+def _multiply_groups(node: MultiplyGroups) -> list[Step]:
+    """The product's own step is the template, with a symbol marking where its rows stand."""
+    x, weights, (out, counters) = node.product.x, node.product.weights, node.out
+    marked = x.narrowed(1, 0, rows := sympy.Dummy(integer=True, positive=True))
+    (step,) = _multiply(replace(node.product, x=marked))
+    places = (step.slots.index(slot) for slot in (rows, marked, out, weights))
+    kernel = ForEachGroup(len(step.slots), tuple(places))  # type: ignore[arg-type]
+    head = named(
+        kernel.arguments,
+        function=step.code,
+        groups=weights.shape[0],
+        ends=node.ends,
+        rows=out.shape[0],
+        counters=counters,
+        x_stride=x.strides[1] * x.dtype.itemsize,
+        out_stride=out.strides[0] * out.dtype.itemsize,
+        matrix_stride=weights.strides[0] * weights.dtype.itemsize,
+    )
+    template = [0 if rows in getattr(slot, "free_symbols", ()) else slot for slot in step.slots]
+    return [Step(Code(step.code.target, kernel), head + template, step.choices)]
 
 
 def with_epilogue(choice: Choice, epilogue: Expression, *notes: str) -> Choice:

@@ -205,6 +205,11 @@ class Builder:
         """Call the generated function at this address as a team of one. It may claim nothing."""
         self.write(f"call void {self.pointer(function, I64).name}({block}, i64 0, i64 1, ptr null)")
 
+    def run_together(self, function: Value, block: Pointer, counter: Pointer) -> None:
+        """Call it as this member of this team. It may claim work by `counter`, but not wait."""
+        team = f"{self.thread}, {self.threads}, {counter}"
+        self.write(f"call void {self.pointer(function, I64).name}({block}, {team})")
+
     # Instructions, for values and targets
 
     def write(self, instruction: str) -> None:

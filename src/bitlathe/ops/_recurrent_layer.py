@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bitlathe.dispatch import Choice, record
+from bitlathe.formats.canonical import Header
 from bitlathe.kernels.cells import Cell
 from bitlathe.kernels.problems.recurrent import (
     MIDDLE_CODE,
@@ -27,6 +28,7 @@ from bitlathe.ops._operands import require_device
 from bitlathe.ops._qweight import QWeight
 
 Weight = Tensor | QWeight
+Shape = tuple[int, ...]
 
 _COMPENSATIONS = WeakIdKeyDictionary()  # by buffer, since an operator makes its QWeight afresh
 _even_schedule = lru_cache(maxsize=16)(Schedule)
@@ -77,9 +79,19 @@ class Prepared(NamedTuple):
 def check(operands: Operands) -> None:
     """A module's parameters can be replaced by anything, so their shapes are checked too."""
     cell, x, states, weights, biases, *_ = operands
-    (batch, narrow), hidden = states[0].shape, states[-1].shape[1]
+    shapes = ([each.shape for each in some] for some in (states, weights, biases))
+    check_shapes(cell, x.shape, *shapes)
+    device = weights[0].device
+    for tensor in operands.tensors():
+        require_device("input, a state or a parameter", tensor, device)
+
+
+def check_shapes(
+    cell: Cell, x: Shape, states: list[Shape], weights: list[Shape], biases: list[Shape]
+) -> None:
+    (batch, narrow), hidden = states[0], states[-1][1]
     outputs = cell.gates * hidden
-    shapes = {"ih": (outputs, x.shape[1]), "hh": (outputs, narrow), "hr": (narrow, hidden)}
+    shapes = {"ih": (outputs, x[1]), "hh": (outputs, narrow), "hr": (narrow, hidden)}
     if narrow != hidden and "hr" not in cell.matrices:
         raise ValueError(f"the states differ in width, {narrow} and {hidden}, with no projection")
     expected = [
@@ -87,12 +99,9 @@ def check(operands: Operands) -> None:
         *((f"weight_{n}", w, shapes[n]) for n, w in zip(cell.matrices, weights, strict=True)),
         *(("bias", bias, (outputs,)) for bias in biases),
     ]
-    for name, value, shape in expected:
-        if value.shape != shape:
-            raise ValueError(f"the {name} has shape {list(value.shape)}; it must be {list(shape)}")
-    device = weights[0].device
-    for tensor in operands.tensors():
-        require_device("input, a state or a parameter", tensor, device)
+    for name, found, shape in expected:
+        if found != shape:
+            raise ValueError(f"the {name} has shape {list(found)}; it must be {list(shape)}")
 
 
 def layer_of(operands: Operands, kinds: Sequence[QuantizedProduct | None] = ()) -> LayerCall:
@@ -108,18 +117,16 @@ def layer_of(operands: Operands, kinds: Sequence[QuantizedProduct | None] = ()) 
     return LayerCall(x, states, matrices, schedule, reverse, spare_input)
 
 
+def product_for(cell: Cell, matrix: str, header: Header, device: str) -> QuantizedProduct:
+    is_bounded = matrix == "hh" and cell.bounded_state
+    return settle_product(header.scheme.matmul, header.format, device, bounded_state=is_bounded)
+
+
 def prepare(operands: Operands, *, training: bool) -> Prepared:
     check(operands)
     cell, device = operands.cell, operands.x.device.type
     kinds = tuple(
-        settle_product(
-            w.scheme.matmul,
-            w._header.format,
-            device,
-            bounded_state=name == "hh" and cell.bounded_state,
-        )
-        if isinstance(w, QWeight)
-        else None
+        product_for(cell, name, w._header, device) if isinstance(w, QWeight) else None
         for name, w in zip(cell.matrices, operands.weights, strict=True)
     )
     problem = RecurrentProblem(cell, kinds, operands.x.dtype, device, training)

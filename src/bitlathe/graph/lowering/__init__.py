@@ -10,8 +10,10 @@ from bitlathe.graph.lowering import (
     norms,
     pointwise,
     products,
+    recurrent,
     reductions,
     scans,
+    scatters,
 )
 from bitlathe.graph.lowering.rule import DeclinedError, Rule, name_of, require_served
 from bitlathe.graph.nodes import Call, Graph, Node
@@ -23,6 +25,8 @@ RULES: dict[str, Rule] = {
         reductions,
         indexing,
         scans,
+        scatters,
+        recurrent,
         norms,
         layers,
         products,
@@ -42,9 +46,10 @@ def _lowered(node: Node) -> list[Node]:
     if not isinstance(node, Call) or (rule := RULES.get(name_of(node))) is None:
         return [node]
     try:
-        require_served(node)
-        if all(out is None or out.elements == 0 for out in node.out):
+        call = replace(node, out=node.args[:1], has_effects=False) if node.writes_part else node
+        require_served(call)
+        if all(out is None or out.elements == 0 for out in call.out):
             return []
-        return rule(node, *node.arguments().values())
+        return rule(call, *call.arguments().values())
     except DeclinedError as declined:
         return [replace(node, reason=str(declined))]

@@ -15,6 +15,7 @@ from bitlathe.graph.lowering.pointwise import F32
 from bitlathe.graph.lowering.rule import (
     Rule,
     copied,
+    dense,
     lie_alike,
     operand,
     pointwise_loop,
@@ -63,9 +64,8 @@ def _float(call: Call, x: View, filter: View, bias: View | None, *arguments: Any
     settings, rank = _checked(x, (filter.shape[2:], *arguments)), len(filter.shape)
     by_groups = filter.split(0, filter.shape[0] // settings.groups)
     ordered = by_groups.arranged([0, *(1 + n for n in filter_axes(rank, settings.transposed))])
-    nodes, dense = list[Node](), View.new(x.dtype, ordered.shape)
-    if not lie_alike(ordered, dense):
-        ordered = copied(ordered, dense, nodes)
+    nodes: list[Node] = []
+    ordered = dense(ordered, x.dtype, nodes)
     outputs, columns = product(ordered.shape[:2]), product(ordered.shape[2:])
     matrix = replace(ordered, shape=(outputs, columns), strides=(columns, 1))
     return nodes + _with_float_matrix(call, x, matrix, bias, settings)

@@ -88,11 +88,15 @@ def _reflected(place: Expression, last: Expression) -> Expression:
     return last - apply("abs", last - apply("abs", place))
 
 
+def _wrapped(place: Expression, last: Expression) -> Expression:
+    return place - floor_quotient(place, last + 1) * (last + 1)
+
+
 def clamped(place: Expression, last: Expression) -> Expression:
     return apply("minimum", apply("maximum", place, 0), last)
 
 
-def _pad(fold: Any, call: Call, x: View, edges: Sequence[Size]) -> list[Node]:
+def _pad(fold: Any, call: Call, x: View, edges: Sequence[Size], *_: Any) -> list[Node]:
     """Clamping keeps a reflection within the tensor, however wide the edges are."""
     out, indices = result_of(call), {}
     for number, before in enumerate(edges[::2]):
@@ -106,8 +110,8 @@ def _roll(call: Call, x: View, shifts: Sequence[Size], axes: Sequence[int]) -> l
     require(len({n % len(x.shape) for n in axes}) == len(shifts), "it flattens, or repeats an axis")
     out, indices = result_of(call), {}
     for shift, axis in zip(shifts, (n % len(x.shape) for n in axes), strict=True):
-        place, size = positions(out.shape, axis, -shift), operand(x.shape[axis], out.shape, I64)
-        indices[axis] = place - floor_quotient(place, size) * size
+        last = operand(size_of(x.shape[axis] - 1), out.shape, I64)
+        indices[axis] = _wrapped(positions(out.shape, axis, -shift), last)
     return [pointwise_loop(out, picked(x, out.shape, indices))]
 
 
@@ -139,6 +143,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("index", "_unsafe_index"), _index),
     **{f"reflection_pad{rank}d": partial(_pad, _reflected) for rank in (1, 2, 3)},
     **{f"replication_pad{rank}d": partial(_pad, lambda place, _: place) for rank in (1, 2, 3)},
+    "pad": partial(_pad, _wrapped),  # only the circular kind is recorded whole
     "embedding": _embedding,
     "index_select": _index_select,
     "gather": _gather,

@@ -11,14 +11,17 @@ from bitlathe.graph.lowering.rule import (
     Rule,
     operand,
     other_results,
+    positions,
     require,
     require_usual_types,
     result_of,
 )
 from bitlathe.graph.nodes import Call, Loop, Node, views_in
-from bitlathe.graph.sizes import product
+from bitlathe.graph.sizes import at_most, product
 from bitlathe.graph.views import View
 from bitlathe.kernels.expressions import Expression, apply, constant, load, where
+
+_MOST_BINS = 1024
 
 
 class Rows:
@@ -83,6 +86,19 @@ def _quantifier(wants_all: bool, call: Call, x: View, *_: Any) -> list[Node]:
     return [rows.loop(result_of(call), apply("eq" if wants_all else "ne", count, 0))]
 
 
+def _histogram(call: Call, x: View, bins: int, low: float, high: float) -> list[Node]:
+    """Each bin is a row, which counts the elements that fall in it. Models count experts so."""
+    require(
+        low < high and at_most(bins, _MOST_BINS), "its range follows the data, or it has many bins"
+    )
+    rows = Rows(x.inserted(0, bins), range(1, 1 + len(x.shape)) or None)
+    require(x.shape and x.dtype == F32, "its kernel is for rows of float32")
+    place = apply("minimum", apply("floor", (rows.x - low) * bins / (high - low)), bins - 1)
+    is_within = apply("and", apply("ge", rows.x, low), apply("le", rows.x, high))
+    counts = apply("and", is_within, apply("eq", place, positions(rows.shape, 0).to(F32)))
+    return [rows.loop(result_of(call), apply("sum", counts.to(F32)))]
+
+
 def _variance(call: Call, x: View, *arguments: Any) -> list[Node]:
     require(call.op is torch.ops.aten.var.correction, "no kernel is generated for this form")
     axes, correction, _ = arguments
@@ -135,6 +151,7 @@ RULES: dict[str, Rule] = {
     "sum": _sum,
     "any": partial(_quantifier, False),
     "all": partial(_quantifier, True),
+    "histc": _histogram,
     "var": _variance,
     "linalg_vector_norm": _vector_norm,
     "native_layer_norm": _layer_norm,

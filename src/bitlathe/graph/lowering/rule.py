@@ -32,7 +32,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def require_served(call: Call) -> None:
-    require(not call.has_effects, "it is random, or writes into an argument or part of a tensor")
+    require(not call.has_effects, "it is random, or writes into an argument or over its own input")
     for view in views_in(call):
         require(view.dtype in _SERVED, f"no kernel computes in {dtype_name(view.dtype)}")
 
@@ -69,6 +69,9 @@ def operand(value: Any, shape: Sequence[Size], dtype: torch.dtype) -> Any:
     if isinstance(value, sympy.Expr):
         value = View.counting(value, (), ())
     if isinstance(value, View):
+        pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+        fits = len(value.shape) <= len(shape) and all(ours in (1, n) for ours, n in pairs)
+        require(fits, "its operands do not broadcast")  # fake tensors do not always check that
         lossy = value.dtype.is_floating_point and dtype in _INTEGERS[2:]
         require(not lossy, "floats out of a short integer's range would convert differently")
         return load(value.expanded(shape)).to(dtype)
@@ -94,6 +97,12 @@ def positions(shape: Sequence[Size], axis: int, start: Size = 0) -> Expression:
 def copied(x: View, copy: View, nodes: list[Node]) -> View:
     nodes.append(pointwise_loop(copy, load(x)))
     return copy
+
+
+def dense(x: View, dtype: torch.dtype, nodes: list[Node]) -> View:
+    """`x` itself if it is contiguous and of that type, or else a copy."""
+    copy = View.new(dtype, x.shape)
+    return x if x.dtype == dtype and lie_alike(x, copy) else copied(x, copy, nodes)
 
 
 def lie_alike(a: View, b: View) -> bool:

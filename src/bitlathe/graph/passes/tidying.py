@@ -17,7 +17,7 @@ def prune(graph: Graph) -> Graph:
             or (isinstance(node, Call) and node.has_effects)
             or not needed.isdisjoint(node.writes)
         ):
-            needed.update(node.reads)
+            needed.update(node.reads, (buffer for buffer in node.writes if buffer.is_mutated))
             kept.append(node)
     return replace(graph, nodes=kept[::-1])
 

@@ -1,4 +1,4 @@
-"""Operators that take a row's elements one after another: running sums, and sorting.
+"""Operators that take elements one after another: running sums, sorting and scattering.
 
 Models use them on short rows, for positions and for choosing experts, so they are scalar. What
 they save is the return to Python. All tensors are dense.
@@ -13,7 +13,7 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.types import F64, I64, TYPE_OF
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.fused.evaluate import computed_type
+from bitlathe.kernels.cpu.fused.evaluate import computed_type, stored_type
 
 
 @dataclass(frozen=True)
@@ -90,3 +90,36 @@ class Ranking:
                 takes_b.value = (low < high) | (high.differs(high) & low.equals(low))
             (out + place).store((runs + v.select(takes_b.value, b.value, a.value)).load())
             a.value, b.value = a.value + (~takes_b.value).to(I64), b.value + takes_b.value.to(I64)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Writes or adds `count` runs of `length` values, each at its offset in `out`.
+
+    One thread takes them in order, since two may meet.
+    """
+
+    dtype: torch.dtype
+    accumulates: bool
+
+    arguments = Arguments("out", "offsets", "values", "count", "length")
+
+    def __str__(self) -> str:
+        return f"scatter{' and add' * self.accumulates} of {dtype_name(self.dtype)}"
+
+    def generate(self, v: Builder) -> None:
+        type, wide = stored_type(self.dtype), computed_type(self.dtype)
+        out, values = (self.arguments.pointer(v, name, type) for name in ("out", "values"))
+        offsets, length = (
+            self.arguments.pointer(v, "offsets", I64),
+            self.arguments.integer(v, "length"),
+        )
+        whole = length & -v.lanes()
+        with v.when(v.thread.equals(0)), v.loop(self.arguments.integer(v, "count")) as run:
+            source, target = values + run * length, out + (offsets + run).load()
+            for start, stop, lanes in ((v.index(0), whole, v.lanes()), (whole, length, 1)):
+                with v.loop(start, stop, lanes) as place:
+                    new = (source + place).load(lanes)
+                    if self.accumulates:
+                        new = (new.to(wide) + (target + place).load(lanes).to(wide)).to(type)
+                    (target + place).store(new)

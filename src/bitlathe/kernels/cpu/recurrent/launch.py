@@ -30,13 +30,14 @@ from bitlathe.kernels.problems.recurrent import (
     RecurrentProblem,
 )
 from bitlathe.kernels.reference.recurrent import on_grid
-from bitlathe.kernels.steps import WORTH_SHARING, Argument, Code, NativeCall, Scratch, Step
+from bitlathe.kernels.steps import WORTH_SHARING, Argument, Code, NativeCall, Scratch, Slot, Step
 
 _ROWS = min(96, BAND_ROWS)  # multiplied at once; they share the second-level cache with weights
 _WORTH_MEETING = 1 << 16  # multiplications in a step; fewer take less time than a barrier
 _FEW_WEIGHTS = 1 << 17  # every thread can keep all of them, and need never meet another
 _FLOATS = Multiplier(plain_arithmetic(FLOATS), Strided(F32))
 
+Shape = Sequence[Slot]
 _Prepare = Callable[..., tuple[NativeCall, list[tuple[int, int]]]]
 
 
@@ -69,7 +70,16 @@ def _prepare(
     plan: Pass, steps: int, x: torch.Size, h: torch.Size, c: torch.Size, threads: int
 ) -> tuple[NativeCall, list[tuple[int, int]]]:
     """The call for one shape and team, and the shapes of its arrays."""
-    (tokens, inputs), (batch, narrow), (_, hidden) = x, h, c
+    operands = map(Argument, range(2 + 3 * len(plan.multipliers) + len(plan.arrays)))
+    step = time_step(plan, steps, x, h, c, threads, [*operands])
+    return NativeCall([step]), array_shapes(plan, x, h, c)
+
+
+def time_step(
+    plan: Pass, steps: int, x: Shape, h: Shape, c: Shape, threads: int, operands: Sequence[Slot]
+) -> Step:
+    """`operands` are each step's first row, `reverse`, three for each matrix, and the arrays."""
+    (_, inputs), (batch, narrow), (_, hidden) = x, h, c
     outputs = plan.cell.gates * hidden
     share_units = batch < threads or outputs * narrow > _FEW_WEIGHTS
     step_work = batch * outputs * (inputs + narrow)
@@ -86,11 +96,14 @@ def _prepare(
     size = max(n * plan.places(sizes, n if share_units else 1).size for n in range(1, threads + 1))
     # Each multiplier is a function of its own, so that all cells share it.
     slots = [*sizes, *(Code(plan.target.name, each) for each in plan.multipliers), Scratch(0, size)]
-    slots += map(Argument, range(len(plan.arguments.names) - len(slots)))
-    step = Step(Code(plan.target.name, _TimeLoop(plan)), slots, is_small=threads == 1)
-    widths = dict.fromkeys(NARROW, narrow) | dict.fromkeys(BY_GATE, outputs)
-    shapes = [(batch if a in CARRIED else tokens, widths.get(a, hidden)) for a in plan.arrays]
-    return NativeCall([step]), shapes
+    code = Code(plan.target.name, _TimeLoop(plan))
+    return Step(code, [*slots, *operands], is_small=threads == 1)
+
+
+def array_shapes(plan: Pass, x: Shape, h: Shape, c: Shape) -> list[tuple[Slot, Slot]]:
+    (tokens, _), (batch, narrow), (_, hidden) = x, h, c
+    widths = dict.fromkeys(NARROW, narrow) | dict.fromkeys(BY_GATE, plan.cell.gates * hidden)
+    return [(batch if a in CARRIED else tokens, widths.get(a, hidden)) for a in plan.arrays]
 
 
 @cache
@@ -118,13 +131,14 @@ def _readable(matrices: Sequence[LayerMatrix]) -> list[Tensor | None]:
     return parts
 
 
-def build(target: Target, problem: RecurrentProblem) -> RecurrentKernel:
-    cell, dtype = problem.cell, problem.dtype
+def forward_pass(target: Target, problem: RecurrentProblem) -> Pass:
     multipliers = tuple(_multiplier(target, quantized) for quantized in problem.matrices)
-    onward = _preparer(
-        Pass(target, cell, "training" if problem.training else "inference", multipliers)
-    )
-    back = _preparer(Pass(target, cell, "backward", (_FLOATS,) * len(multipliers)))
+    return Pass(target, problem.cell, "training" if problem.training else "inference", multipliers)
+
+
+def build(target: Target, problem: RecurrentProblem) -> RecurrentKernel:
+    cell, dtype, onward = problem.cell, problem.dtype, _preparer(forward_pass(target, problem))
+    back = _preparer(Pass(target, cell, "backward", (_FLOATS,) * len(problem.matrices)))
     count = len(cell.states)
 
     def forward(layer: LayerCall) -> Outcome:

@@ -1,0 +1,41 @@
+"""Layers of experts and recurrent layers inside plans."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import bitlathe as bl
+from support.plans import check, is_native, planned, thorough
+from tiny_models import error
+
+
+def test_experts_take_runs_of_rows():
+    weight = bl.QWeight.from_float(torch.randn(4, 48, 64), "int8")
+    bias = torch.randn(4, 48)
+
+    def experts(x, ends):
+        grouped = torch.ops.bitlathe.grouped_linear(x, weight._buffer, ends, weight._description)
+        return grouped, bl.ops.linear(x.view(4, -1, 64), weight, bias)
+
+    for ends in ([1, 1, 30, 37], [0, 2, 3, 40]):
+        arguments = torch.randn(40, 64), torch.tensor(ends, dtype=torch.int32)
+        assert is_native(check(experts, *arguments, tolerance=1e-3))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LSTM(64, 64, 2, batch_first=True, bidirectional=True),
+        pytest.param(lambda: nn.GRU(64, 96), marks=thorough),
+    ],
+)
+def test_recurrent_layers_at_every_length(layer):
+    eager = bl.quantize(nn.Sequential(nn.Linear(32, 64), layer()).eval())
+    model = bl.compile(copy.deepcopy(eager))
+    for shape in [(2, 5, 32), (3, 9, 32), (4, 40, 32)]:
+        x = torch.randn(shape)
+        (y, states), (expected, expected_states) = planned(model, x), eager(x)
+        assert error(y, expected) < 1e-3 and error(states[-1], expected_states[-1]) < 1e-3
+        assert is_native(choices := bl.explain(model, x)), choices
