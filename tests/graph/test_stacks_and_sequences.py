@@ -38,4 +38,4 @@ def test_recurrent_layers_at_every_length(layer):
         x = torch.randn(shape)
         (y, states), (expected, expected_states) = planned(model, x), eager(x)
         assert error(y, expected) < 1e-3 and error(states[-1], expected_states[-1]) < 1e-3
-        assert is_native(choices := bl.explain(model, x)), choices
+        assert is_native(choices := bl.explain(model, x)), [c.rejected for c in choices]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import cache, cached_property, wraps
 from types import MethodType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import nn
@@ -25,7 +25,13 @@ from bitlathe.formats.names import look_up
 from bitlathe.graph import interrupts
 from bitlathe.graph.eager import eager_choice, reason_of
 from bitlathe.graph.outlines import is_own_forward
-from bitlathe.models.pipelines import called_parts, require_model
+from bitlathe.graph.ragged import promise_unread_padding
+from bitlathe.models.pipelines import (
+    called_parts,
+    is_sentence_encoder,
+    pools_real_tokens,
+    require_model,
+)
 from bitlathe.ops._operands import is_observed
 
 Model = TypeVar("Model")
@@ -71,7 +77,9 @@ _GRADIENTS = "gradients are on"
 _CALLED: ContextVar[nn.Module | None] = ContextVar("called", default=None)  # the innermost
 
 
-def compile(model: Model, *, cache: str = "auto", speculate: bool = True) -> Model:
+def compile(
+    model: Model, *, cache: str = "auto", speculate: bool = True, skip_padding: bool = False
+) -> Model:
     """Make `model(...)` run as fused native plans, in place, and return the model.
 
     It takes a module, or a pipeline of transformers or diffusers. The first call with each new kind
@@ -80,17 +88,24 @@ def compile(model: Model, *, cache: str = "auto", speculate: bool = True) -> Mod
 
     `generate()` keeps keys and values in the type that `cache` names: "auto" (16 bits), "float32",
     "float16" or "int8". With `speculate` it verifies guessed tokens, which changes no answer.
+
+    A transformers model does no work on padding that its results do not depend on. With
+    `skip_padding` it does none at all, and what it returns at padded positions means nothing.
     """
     require_model("compile", model, 'for a function, use torch.compile(f, backend="bitlathe")')
     options = GenerationOptions(look_up("cache", cache, _CACHES), speculate)
-    if not isinstance(speculate, bool):
-        raise TypeError(f"speculate must be True or False, not {speculate!r}")
+    for name, value in (("speculate", speculate), ("skip_padding", skip_padding)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
     if can_trace():
         for module in _entry_points(model):
             if not is_compiled(module):
                 replace_call(module, _CompiledCall(module))
+            cast(_CompiledCall, replaced_call(module)).skip_padding(skip_padding)
             for library in (each for each in LIBRARIES if each.owns(module)):
                 library.take_over_generation(module, options)
+        if is_sentence_encoder(model):
+            promise_unread_padding(model, "encode", pools_real_tokens)
     return model
 
 
@@ -151,6 +166,10 @@ class _CompiledCall:
             return self._call(args, kwargs)
         finally:
             _CALLED.reset(token)
+
+    def skip_padding(self, always: bool) -> None:
+        if hasattr(self._run, "skips_padding"):  # only the direct tracer knows which is the mask
+            self._run.skips_padding = always
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if reason := objection_to_plans():

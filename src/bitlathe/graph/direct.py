@@ -18,6 +18,7 @@ from bitlathe.graph import interrupts
 from bitlathe.graph.eager import eager_choice, reason_of
 from bitlathe.graph.inputs import Inputs
 from bitlathe.graph.outlines import ForeignError
+from bitlathe.graph.ragged import MASK, PADDING_IS_UNREAD
 from bitlathe.graph.recorder import UntraceableError
 from bitlathe.graph.snapshots import Snapshot
 from bitlathe.graph.traced import ModelChangedError, Traced
@@ -70,6 +71,7 @@ class DirectCall:
         self._fallback, self._generates = fallback, generates
         self._graphs, self._most_graphs, self._has_given_up = 0, most_graphs, False
         self._has_settled = False
+        self.skips_padding = False  # even where the model returns it, as zeros
         self._by_model: dict[Hashable, dict[Hashable, _Family]] = {}
         self._seen: tuple[Snapshot, dict[Hashable, _Family]] | None = None
 
@@ -99,11 +101,14 @@ class DirectCall:
         if serving is None:
             return self._fallback(*args, **kwargs)
         traced, arguments = serving
-        if isinstance(plan := traced.plan(), str):
-            return self._eagerly(plan, args, kwargs)
         if traced.writes and inputs.has_copies:
             return self._eagerly("it writes into an argument that is not dense", args, kwargs)
-        return traced.output(inputs, plan(*arguments))
+        zeros_will_do = self.skips_padding or PADDING_IS_UNREAD.get()
+        if (results := traced.run_packed(arguments, kwargs.get(MASK), zeros_will_do)) is None:
+            if isinstance(plan := traced.plan(), str):
+                return self._eagerly(plan, args, kwargs)
+            results = plan(*arguments)
+        return traced.output(inputs, results)
 
     def _eagerly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         record(eager_choice("the whole model", reason))

@@ -265,6 +265,7 @@ class Attend(Node):
     format: CacheFormat
     cache: Cached | None = None
     sinks: View | None = None
+    spans: View | None = None  # those of a `Ragged`, if all views but the mask are packed
 
 
 @dataclass(frozen=True, eq=False)

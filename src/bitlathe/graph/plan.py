@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, groupby
 from operator import attrgetter, eq, itemgetter, mul
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,16 +17,18 @@ from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
 from bitlathe.graph.nodes import Call, Graph, Node, views_in
 from bitlathe.graph.passes import optimize
+from bitlathe.graph.passes.padding import Packed, pack_tokens
 from bitlathe.graph.profiling import PROFILE, TimedStage
 from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.stages import Fallback, NativeSegment
 from bitlathe.graph.steps import steps_for
-from bitlathe.graph.views import Buffer
+from bitlathe.graph.views import Buffer, View
 from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.steps import Step
 from bitlathe.ops._operands import require_memory
 
+T = TypeVar("T")
 _packed_of = attrgetter("_packed")
 
 
@@ -35,19 +37,33 @@ class Planner:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._plans: dict[object, Plan | str] = {}
+        self._optimized: dict[object, Graph] = {}
+        self._plans: dict[object, Any] = {}
 
     def __call__(self) -> "Plan | str":
-        if (key := (limits(), PROFILE.get() is None)) not in self._plans:
-            with interrupts.held():
-                self._plans[key] = self._built()
-        return self._plans[key]
+        return self._kept("whole", Plan)
 
-    def _built(self) -> "Plan | str":
+    def packed(self, mask: View, arguments: int, serves: Callable[[Packed], bool]) -> "Plan | None":
+        """The plan that skips padding, if there is one and it `serves` the call."""
+        packed = self._kept("packing", lambda graph, _: pack_tokens(graph, mask, arguments))
+        if isinstance(packed, str) or not serves(packed):
+            return None
+        plan = self._kept("packed", lambda _, target: Plan(packed.graph, target))
+        return None if isinstance(plan, str) else plan
+
+    def _kept(self, name: str, build: Callable[[Graph, Target], T]) -> T | str:
+        if (key := (name, limits(), PROFILE.get() is None)) not in self._plans:
+            with interrupts.held():
+                self._plans[key] = self._built(build)
+        return self._plans[key]  # type: ignore[no-any-return]
+
+    def _built(self, build: Callable[[Graph, Target], T]) -> T | str:
         if (target := best_target()) is None:
             return "generated code is off"
         try:
-            return Plan(optimize(lower(self._graph)), target)
+            if limits() not in self._optimized:
+                self._optimized[limits()] = optimize(lower(self._graph))
+            return build(self._optimized[limits()], target)
         except Exception as error:  # whatever stops us, PyTorch can still run the graph
             return f"it could not be lowered: {reason_of(error)}"
 
@@ -56,6 +72,7 @@ class Plan:
     """Call it with the graph's arguments. Calls share nothing, so threads may run it at once."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
+        self.target = target
         of_nodes: dict[Node, Sequence[Node | Step]] = {}
         for node in graph.nodes:
             interrupts.deliver()

@@ -227,7 +227,7 @@ def _attention(node: Attend) -> list[Step]:
     if cache is None:
         _, key_heads, keys, _ = key.shape
         size = product((batch, key_heads, rounded_up(keys, PAGE) // PAGE, layout.bytes))
-        pages: InCache | InScratch = InScratch(View.new(torch.uint8, (size,)), keys)
+        pages: InCache | InScratch = InScratch(View.new(torch.uint8, (size,)), keys, node.spans)
         is_small = at_most(product((node.query.elements, keys)), WORTH_SHARING // 4)
     else:
         pages, is_small = InCache(cache.runs, cache.runs.shape[0], cache.shelf, cache.offset), False

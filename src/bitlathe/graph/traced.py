@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe.compat.dynamo import FakeTensorMode, ShapeEnv, new_size
+from bitlathe.dispatch import Choice, record
 from bitlathe.graph.chance import without_chance
 from bitlathe.graph.inputs import Inputs
 from bitlathe.graph.outlines import Form, Outline, built
+from bitlathe.graph.passes.padding import Packed
 from bitlathe.graph.plan import Planner
+from bitlathe.graph.ragged import MASK, Ragged, is_token_mask
 from bitlathe.graph.recorder import Recorder, UntraceableError, trace
 from bitlathe.graph.sizes import evaluator
 from bitlathe.graph.snapshots import Snapshot
@@ -48,6 +51,8 @@ class Traced:
             tensors = iter(arguments[len(model.weights) :])
             given = [next(tensors) if isinstance(x, Tensor) else x for x in leaves]
             call = built(inputs.form, given)
+            mask = call[1].get(MASK)
+            self._mask = recorder.describe(mask) if is_token_mask(mask) else None
             self._after, results = _run(recorder, built(model.form, arguments), call)
             self.writes = any(x.is_given and x.is_mutated for x in recorder.buffers.values())
             return results
@@ -64,6 +69,24 @@ class Traced:
             return None
         arguments = [*weights, *inputs.tensors, *(inputs.sizes[place] for place in self._open)]
         return arguments if all(self._assumed(arguments, 1)) else None
+
+    def run_packed(
+        self, arguments: list[Any], mask: Any, zeros_will_do: bool
+    ) -> Sequence[Any] | None:
+        """Its results with no work on padding. None if that would change them, or gain nothing."""
+        if self._mask is None or (ragged := Ragged.of(mask)) is None:
+            return None
+
+        def serves(packed: Packed) -> bool:
+            reads_padding = packed.reads_first_token and ragged.is_padded_on_the_left
+            return not reads_padding and (zeros_will_do or not packed.returns_padding)
+
+        plan = self.plan.packed(self._mask, len(arguments), serves)
+        if plan is None:
+            return None
+        problem = f"{ragged.tokens} real tokens of {mask.numel()}"
+        record(Choice("padding", "padding.skipped", plan.target.name, problem))
+        return plan(*arguments, *ragged)
 
     def open_sizes(self, tensors: Sequence[Tensor]) -> list[int] | None:
         """The last arguments, for dense tensors like those traced. Here an open size may be 1.

@@ -3,6 +3,7 @@
 Libraries are looked for among the imported modules, so asking imports none of them.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,8 @@ _TRANSFORMERS_PIPELINE = "transformers.pipelines.base", "Pipeline"
 _TRANSFORMERS_MODEL = "transformers.modeling_utils", "PreTrainedModel"
 _DIFFUSERS_PIPELINE = "diffusers.pipelines.pipeline_utils", "DiffusionPipeline"
 _DIFFUSERS_MODEL = "diffusers.models.modeling_utils", "ModelMixin"
+# The modules of sentence-transformers that mix no tokens, or only those that the mask lets through.
+_TOKENWISE = {"Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"}
 
 
 def require_model(verb: str, model: object, advice: str = "") -> None:
@@ -54,6 +57,27 @@ def called_parts(model: Any) -> Iterator[nn.Module]:
         yield model
         if _is_a(model, _TRANSFORMERS_MODEL) and hasattr(model, "get_text_features"):
             yield from _transformers_within(*model.children())  # CLIP's towers, called alone
+
+
+def is_sentence_encoder(model: object) -> bool:
+    return _is_a(model, ("sentence_transformers", "SentenceTransformer"))
+
+
+def pools_real_tokens(encoder: Any, *args: Any, **kwargs: Any) -> bool:
+    """Whether this call of a sentence encoder's `encode` reads no padded position."""
+    try:
+        call = inspect.signature(type(encoder).encode).bind(encoder, *args, **kwargs)
+    except TypeError:
+        return False  # `encode` will word that
+    (_, *later), side = (
+        encoder.children(),
+        getattr(getattr(encoder, "tokenizer", None), "padding_side", None),
+    )
+    if call.arguments.get("output_value", "sentence_embedding") is None:  # all that there is
+        return False
+    is_known = all(type(x).__name__ in _TOKENWISE and _is_sentence_model(x) for x in later)
+    takes_first = any("cls" in str(getattr(x, "pooling_mode", "cls")) for x in later[:1])
+    return is_known and (side == "right" or not takes_first)
 
 
 class _Components(nn.ModuleDict):

@@ -37,6 +37,7 @@ class InCache(NamedTuple):
 class InScratch(NamedTuple):
     pages: Slot  # for each sample and key head, enough for that many keys
     keys: Slot
+    spans: Slot = None  # of a ragged batch
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,9 @@ ARGUMENTS = Arguments(
     *("batch", "tokens", "key_heads"),  # `tokens` counts those of one sample
     *("runs", "run_count", "shelf", "offset"),  # of a cache
     *("pages", "keys"),  # without one: each sample has this many keys, in pages side by side
+    # Null, or for each sample: its first row, its number of rows, and its first position in the
+    # mask. All other tensors then have only those rows, one sample after another.
+    "spans",
     *("scale", "softcap", "causal", "window", "sinks", "scratch"),
     *(f"{tensor}{part}" for tensor in TENSORS for part in ("", "_batch", "_head", "_row")),
 )
@@ -81,17 +84,30 @@ class Piece:
         else:
             tokens = operands["tokens"]
             self._sample = run // ceil_div(tokens, RUN)
-            self.position, self.keys = run % ceil_div(tokens, RUN) * RUN, operands["keys"]
+            self.position = run % ceil_div(tokens, RUN) * RUN
             self.first = self._sample * tokens + self.position
-            self.count = self.v.minimum(tokens - self.position, RUN)
+            self._is_ragged = operands["spans"].differs(0)
+            span = [self.v.variable(self.v.index(n)) for n in (0, tokens, 0)]
+            with self.v.when(self._is_ragged):
+                for index, field in enumerate(span):
+                    entry = self.v.pointer(operands["spans"], I64) + (3 * self._sample + index)
+                    field.value = entry.load()
+            self._first_row, length, self._lead = (field.value for field in span)
+            self.count = self.v.maximum(self.v.minimum(length - self.position, RUN), 0)
+            own_keys = self.v.select(self.count > 0, length, 0)
+            self.keys = self.v.select(self._is_ragged, own_keys, operands["keys"])
 
     def row(self, name: str, type: Type, token: Value, head: Index) -> Pointer:
         """That tensor's row for the run's token of this number."""
         operands, number = self.operands, self.first + token
         # A run in a cache may span samples, as the beams that read one encoder's output do.
         sample = number // operands["tokens"] if operands.is_cached else self._sample
-        offset = sample * operands[f"{name}_batch"] + head * operands[f"{name}_head"]
-        offset += (number - sample * operands["tokens"]) * operands[f"{name}_row"]
+        offset, stride = sample * operands[f"{name}_batch"], operands[f"{name}_row"]
+        if not operands.is_cached and name == "mask":
+            offset += self._lead * (stride + 1)
+        elif not operands.is_cached:
+            offset = self.v.select(self._is_ragged, self._first_row * stride, offset)
+        offset += head * operands[f"{name}_head"] + (number - sample * operands["tokens"]) * stride
         return self.v.pointer(operands[name], type) + offset
 
     def page(self, position: Value) -> HeadPage:
@@ -103,5 +119,6 @@ class Piece:
             start = entry.load() + operands["offset"] + self.head * layout.bytes
         else:
             head = self._sample * operands.key_heads + self.head
-            start = operands["pages"] + (head * ceil_div(self.keys, PAGE) + number) * layout.bytes
+            pages = ceil_div(operands["keys"], PAGE)
+            start = operands["pages"] + (head * pages + number) * layout.bytes
         return HeadPage(v.pointer(start, U8), layout)
