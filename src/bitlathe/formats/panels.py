@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from bitlathe.formats.huge_pages import zeroed_bytes
 from bitlathe.formats.weights import Coded, Extra, WeightFormat
 
 PANEL = 16
@@ -123,11 +124,17 @@ class Panels:
         return self.matrices * self.matrix_bytes
 
     def pack(self, coded: Coded) -> Tensor:
-        buffer = coded.codes.new_zeros(self.nbytes, dtype=torch.uint8)
+        codes = coded.codes
+        is_real = codes.is_cpu and type(codes) is Tensor
+        buffer = (
+            zeroed_bytes(self.nbytes)
+            if is_real
+            else codes.new_zeros(self.nbytes, dtype=torch.uint8)
+        )
         lines, scaling = self._sections(buffer)
         spare_rows = self.panels * PANEL - self.rows
 
-        codes = coded.codes.reshape(self.matrices, self.rows, self.columns)
+        codes = codes.reshape(self.matrices, self.rows, self.columns)
         step = max(1, _PACKED_AT_ONCE // (self.matrices * PANEL * self.columns))
         for band, own in zip(codes.split(step * PANEL, 1), lines.split(step, 1), strict=True):
             self._pack_rows(band, own)

@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from bitlathe.formats.huge_pages import zeroed_bytes
 from bitlathe.graph.sizes import Size, product, rounded_up, size_of
 from bitlathe.graph.views import Buffer
 from bitlathe.jit.scratch import ALIGNMENT
@@ -48,8 +49,8 @@ def _suits(size: Size, room: Size) -> bool:
 class Arena:
     def __init__(self, size: int) -> None:
         with torch.inference_mode(False):  # it must serve inside that mode and outside
-            self._bytes = torch.empty(rounded_up(size, ALIGNMENT), dtype=torch.uint8, device="cpu")
-            self.fault = self._bytes[:ALIGNMENT].view(torch.int64).zero_().numpy()
+            self._bytes = zeroed_bytes(rounded_up(size, ALIGNMENT))
+            self.fault = self._bytes[:ALIGNMENT].view(torch.int64).numpy()
         self.size, self.address = size, self._bytes.data_ptr()
         self._typed: dict[torch.dtype, Tensor] = {}
 

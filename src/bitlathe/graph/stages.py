@@ -48,9 +48,9 @@ class _Linked:
     def __init__(self, parts: Sequence[_Blocks], target: Target) -> None:
         steps = [step for part in parts for step in part.steps]
         self.is_small = all(step.is_small for step in steps)
-        summary = f"{len(steps)} steps in one native call"
-        self.choices = [Choice("plan", "plan.native", target.name, summary)]
-        self.choices += [choice for step in steps for choice in step.choices]
+        choices = [choice for step in steps for choice in step.choices]
+        summary = f"{len(choices)} steps in one native call"
+        self.choices = [Choice("plan", "plan.native", target.name, summary), *choices]
         late = [slot for step in steps for slot in step.slots if isinstance(slot, Scratch)]
         self.thread_bytes = max((each.thread_bytes for each in late), default=0)
         self.shared_bytes = max((each.shared_bytes for each in late), default=0)

@@ -22,6 +22,11 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return call_eagerly(module, *args, **kwargs)
 
 
+def _is_one_operator(module: nn.Module) -> bool:
+    """Dynamo would unroll torch's own recurrent modules, and trace again for every length."""
+    return not isinstance(module, nn.RNNBase) or type(module).__module__.startswith("bitlathe.")
+
+
 class DynamoCall:
     """A frame that Dynamo fails on runs eagerly where it stands, so no part runs twice."""
 
@@ -38,6 +43,7 @@ class DynamoCall:
             specialize_float=True,
             automatic_dynamic_shapes=not generates,  # each cache would get a length of its own
             skip_nnmodule_hook_guards=False,
+            allow_rnn=all(map(_is_one_operator, module.modules())),
             recompile_limit=most_graphs,
         )
 
