@@ -17,7 +17,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config, optimize
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,

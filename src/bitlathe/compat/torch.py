@@ -27,7 +27,7 @@ T = TypeVar("T")
 def _adapted(path: str, adapt: Callable[[Any], T], way_round: Any) -> T:
     """For a name that needs other arguments than its way round does."""
     found = find(path)
-    return in_place_of(path, way_round) if found is None else adapt(found)  # type: ignore[no-any-return]
+    return in_place_of(path, way_round) if found is None else adapt(found)
 
 
 # Who else follows the operators. Where torch cannot tell us, we assume that somebody does, and
@@ -92,7 +92,9 @@ def _hidden_from_dynamo(function: Callable[..., T]) -> Callable[..., T]:
 
 
 # Unlike the public decorator, the private one imports nothing until the function is called.
-hidden_from_dynamo = find("torch._compile:_disable_dynamo") or _hidden_from_dynamo
+hidden_from_dynamo: Callable[[Callable[..., Any]], Callable[..., Any]] = (
+    find("torch._compile:_disable_dynamo") or _hidden_from_dynamo
+)
 
 # Autocast
 
@@ -107,7 +109,7 @@ def _autocast_off() -> Iterator[None]:
         yield
 
 
-is_any_autocast_enabled = private(
+is_any_autocast_enabled: Callable[[], bool] = private(
     "torch._C:_is_any_autocast_enabled",
     lambda: any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)),
 )
@@ -167,7 +169,7 @@ def _wrapper_subclass(
     cls: type[T],
     shape: Sequence[int],
     strides: Sequence[int] | None = None,
-    offset: int = 0,
+    offset: Any = 0,
     **options: Any,
 ) -> T:
     """It has memory of its own, but a page that is never touched costs nothing."""

@@ -224,6 +224,6 @@ def _route_forward(module: nn.Module) -> None:
 
 def _is_like_a_call(module: nn.Module) -> bool:
     """Whether `forward` was called from outside, and no hook would tell the difference."""
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
     has_hooks = has_hooks or has_global_forward_hooks() or has_global_forward_pre_hooks()
     return _CALLED.get() is not module and is_compiled(module) and not has_hooks

@@ -46,7 +46,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 @lru_cache(maxsize=4096)
-def quotient(size: Size, unit: Size) -> Size | None:
+def quotient(size: Size, unit: Size) -> Size:
     """None unless it is certain to be whole."""
     if isinstance(size, int) and isinstance(unit, int):
         return None if size % unit else size // unit

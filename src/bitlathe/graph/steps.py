@@ -141,9 +141,12 @@ def _multiply(node: Multiply) -> list[Step]:
     kernel = linear.Linear(
         node.arithmetic, node.x.dtype, epilogue, node.source, at_most(rows, FEW_ROWS), by_bands=True
     )
-    x, weights = (MatrixSlots(m, *m.strides[1:], m.strides[0]) for m in (node.x, node.weights))
+    x, weights = (
+        MatrixSlots(m, m.strides[1], m.strides[2], m.strides[0]) for m in (node.x, node.weights)
+    )
     result, *matrices = (
-        MatrixSlots(m, *m.strides, product((rows, m.strides[0]))) for m in (out, *operands)
+        MatrixSlots(m, m.strides[0], m.strides[1], product((rows, m.strides[0])))
+        for m in (out, *operands)
     )
     layers, target = [linear.Layer(weights, out.shape[1], result)], TARGETS[node.choice.target]
     step = kernel.step(target, x, rows, columns, layers, matrices, instances)

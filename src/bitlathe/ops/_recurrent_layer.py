@@ -87,7 +87,7 @@ def check(operands: Operands) -> None:
 
 
 def check_shapes(
-    cell: Cell, x: Shape, states: list[Shape], weights: list[Shape], biases: list[Shape]
+    cell: Cell, x: Shape, states: Sequence[Shape], weights: Sequence[Shape], biases: Sequence[Shape]
 ) -> None:
     (batch, narrow), hidden = states[0], states[-1][1]
     outputs = cell.gates * hidden

@@ -84,9 +84,9 @@ def _group_norm(
         results = {"sums": sums, "mean": mean, "variance": variance}
         kernel = Moments(x.dtype)
         nodes.append(invoke(kernel, (*results.values(),), x.elements, x=x, **sizes, **results))
-    moments = (each.inserted(2, width) for each in (mean, variance))
-    vectors = (each and each.split(0, width) for each in (weight, bias))
-    return [*nodes, *_normalized(result_of(call), x, *moments, *vectors, epsilon)]  # type: ignore[call-arg]
+    mean, variance = (each.inserted(2, width) for each in (mean, variance))
+    weight, bias = (each and each.split(0, width) for each in (weight, bias))
+    return [*nodes, *_normalized(result_of(call), x, mean, variance, weight, bias, epsilon)]
 
 
 def _instance_norm(call: Call, x: View, weight: Any, bias: Any, *settings: Any) -> list[Node]:

@@ -126,10 +126,15 @@ def _grouped_product(call: Call, x: View, stack: View, ends: View | None, *more:
     return _in_groups(_multiplied(result_of(call), x, stack), cast(View, ends), [])
 
 
+def _alike(names: tuple[str, ...], rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names, rule)
+
+
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _added_product),
-    **dict.fromkeys(("_grouped_mm", "transformers::grouped_mm_fallback"), _grouped_product),
+    **_alike(("mm", "bmm", "mv", "dot"), _product),
+    **_alike(("addmm", "baddbmm", "addmv"), _added_product),
+    "_grouped_mm": _grouped_product,
+    "transformers::grouped_mm_fallback": _grouped_product,
     "bitlathe::linear": _linear,
     "bitlathe::grouped_linear": _grouped_linear,
 }

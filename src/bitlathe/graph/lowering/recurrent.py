@@ -36,7 +36,7 @@ def _recurrent(
     except ValueError as error:
         require(False, str(error))
     kinds = tuple(
-        header and product_for(cell, matrix, header, "cpu")
+        product_for(cell, matrix, header, "cpu") if header else None
         for matrix, header in zip(cell.matrices, headers, strict=True)
     )
     require(not any(x and x.inputs == "u8" for x in kinds), "Python prepares its static inputs")
@@ -52,8 +52,8 @@ def _recurrent(
             None,
         )
     given = [dense(x, F32, nodes), dense(states[0], F32, nodes)]
-    shapes = array_shapes(forward, x.shape, states[0].shape, states[-1].shape)
-    made = [View.new(F32, shape) for shape in shapes[len(given) :]]
+    arrays = array_shapes(forward, x.shape, states[0].shape, states[-1].shape)
+    made = [View.new(F32, shape) for shape in arrays[len(given) :]]
     for initial, carried in zip(states, made, strict=False):
         copied(initial, carried, nodes).buffer.is_mutated = True
     first_rows = View.counting(0, (steps + 1,), (states[0].shape[0],))

@@ -26,7 +26,8 @@ class Lanes:
 
     def gather(self, x: Expression, value: Callable[[Expression], Value]) -> Value:
         """An offset that holds for the whole row, as in an embedding, costs one vector load."""
-        row, offsets = self.rows[x.operands[0].detail.number], value(x.operands[1])
+        base: Operand = x.operands[0].detail
+        row, offsets = self.rows[base.number], value(x.operands[1])
         if offsets.lanes == 1:
             return row.advanced(offsets).read(self.column, self.lanes, self.count)
         v, type = offsets.builder, stored_type(x.dtype)
