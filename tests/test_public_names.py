@@ -39,10 +39,13 @@ REFINED = (
     f"{BASIC} --calibration --self-calibrate --calibration-tokens --budget --max-error --svd-rank "
     "--hadamard --codebook --static --files --data --text --tokens --threads --json"
 )
+SAMPLING = "--max-new-tokens -n --temperature --top-k --top-p --min-p --repetition-penalty --seed"
 FLAGS = {
     "quantize": f"{REFINED} --output -o --no-compare",
     "compare": f"{REFINED} --plot",
-    "generate": f"{BASIC} --max-new-tokens -n --temperature --seed --raw --compile --threads",
+    "generate": f"{BASIC} {SAMPLING} --raw --compile --threads",
+    "chat": f"{BASIC} {SAMPLING} --system --compile --threads",
+    "serve": f"{BASIC} --port --host --api-key --context --slots --queue --compile --threads",
     "explain": f"{BASIC} --report --profile --threads --json",
     "info": "--check --json",
     "bench": "--model --patience --peer --device --threads --json",

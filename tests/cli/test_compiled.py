@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from bitlathe.bench import peak, profile
-from bitlathe.bench.suites import compiled
+from bitlathe.bench.suites import compiled, generation
 from support.plans import thorough
 
 
@@ -48,3 +48,15 @@ def test_a_profile_accounts_for_every_product(cli, bert, monkeypatch):
     for step in steps:
         rate = step["operations"] / step["seconds"]
         assert step["share_of_peak"] == pytest.approx(rate / found["peak"]["operations_per_second"])
+
+
+@thorough
+def test_the_generation_suite(cli, saved, make_llama, tokenizer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    for name, tokens in {"WRITTEN": 9, "COPIED": 8, "CONTEXT": 100}.items():
+        monkeypatch.setattr(generation, name, tokens)
+    folder = saved(make_llama(max_position_embeddings=256), tokenizer)
+    printed = cli("bench", "generation", "--model", folder, "--patience", 0, "--json")
+    story, *_, batches = results = json.loads(printed.stdout)["results"]
+    assert [len(result["entries"]) for result in results] == [4, 2, 2, 4]
+    assert "llama.cpp" in story["skipped"] and batches["entries"][-1]["name"] == "batch of 16"

@@ -54,8 +54,9 @@ def test_decoders_with_windows_caps_sinks_and_experts(kind, options):
     first = same_generation(models, ids[1:], tokens=45, min_new_tokens=45)
     same_caches(*(output.cache for output in first))
     ids = torch.cat([first[0].sequences, TOKENS[:1]], 1)
-    ours, _ = native(models[0], ids, cache=first[0].cache, max_new_tokens=4)
-    assert torch.equal(ours, models[1].generate(ids, cache=first[1].cache, max_new_tokens=4))
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 4}
+    ours, _ = native(models[0], ids, cache=first[0].cache, **options)
+    assert torch.equal(ours, models[1].generate(ids, cache=first[1].cache, **options))
     same_caches(*(output.cache for output in first))
 
 

@@ -66,7 +66,7 @@ def decode_rate(model: Any, ids: Tensor, tokens: int) -> float:
     return generation_rates(model, ids, tokens)[1]
 
 
-def generation_rates(model: Any, ids: Tensor, tokens: int) -> tuple[float, float]:
+def generation_rates(model: Any, ids: Tensor, tokens: int, **options: Any) -> tuple[float, float]:
     """Tokens per second of one `generate()`: up to its first new token, and from there on."""
     clock, started = _Clock(), perf_counter()
     model.generate(
@@ -74,9 +74,8 @@ def generation_rates(model: Any, ids: Tensor, tokens: int) -> tuple[float, float
         attention_mask=torch.ones_like(ids),
         min_new_tokens=tokens,
         max_new_tokens=tokens,
-        do_sample=False,
-        num_beams=1,
         streamer=clock,
+        **{"do_sample": False, "num_beams": 1} | options,
     )
     _, first, *later = clock.arrivals
     return ids.numel() / (first - started), len(later) / (later[-1] - first)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,16 @@ class LlamaCpp:
         self._api.llama_batch_free(self._batch)
         self._api.llama_free(self._context)
         self._api.llama_model_free(self._model)
+
+
+def generation_rates(peer: LlamaCpp, ids: Tensor, tokens: int) -> tuple[float, float]:
+    """Tokens per second while it reads `ids`, and then while it writes greedily."""
+    peer.reset()
+    started = perf_counter()
+    logits, read = peer.feed(ids[0].tolist()), perf_counter()
+    for _ in range(tokens - 1):
+        logits = peer.feed([int(logits.numpy().argmax())])
+    return ids.numel() / (read - started), (tokens - 1) / (perf_counter() - read)
 
 
 @contextmanager

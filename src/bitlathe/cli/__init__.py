@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import bitlathe
-from bitlathe.cli import bench, compare, explain, generate, info, quantize
+from bitlathe.cli import bench, chat, compare, explain, generate, info, quantize, serve
 from bitlathe.cli.errors import reporting_errors
 from bitlathe.cli.groups import flattened
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # usage errors quote what the user typed
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (quantize, generate, compare, explain, info, bench):
+for command in (quantize, generate, chat, serve, compare, explain, info, bench):
     app.command(command.__name__.rpartition(".")[2])(reporting_errors(flattened(command.run)))
 
 

@@ -13,7 +13,7 @@ from bitlathe.jit.settings import verbose
 P = ParamSpec("P")
 
 # The libraries raise these with a message that is meant for the user.
-_WORDED = (ValueError, OSError, ImportError)
+_WORDED = (ValueError, OSError, ImportError, MemoryError)
 
 
 def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:

@@ -7,28 +7,22 @@ import torch
 import typer
 
 import bitlathe as bl
-from bitlathe.cli import options, output, request_options
+from bitlathe.cli import options, output, request_options, sampling_options
+from bitlathe.cli.request import Request
 from bitlathe.integrations.extras import require
+from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
+from bitlathe.serving.settings import Settings
 
 
 def run(
     model: options.Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer or continue.")],
-    max_new_tokens: Annotated[
-        int, typer.Option("--max-new-tokens", "-n", min=1, metavar="N", help="Stop after N tokens.")
-    ] = 256,
-    temperature: Annotated[
-        float, typer.Option(min=0, metavar="T", help="0 always takes the likeliest token.")
-    ] = 0.0,
-    seed: Annotated[
-        int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")
-    ] = None,
+    max_new_tokens: sampling_options.MaxNewTokens = 256,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
-    compiled: Annotated[
-        bool, typer.Option("--compile", help="Trace the model first, then write faster.")
-    ] = False,
+    compiled: options.Compile = False,
     *,
+    sampling: sampling_options.Sampling,
     request: request_options.Basic,
     threads: options.Threads = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -36,12 +30,7 @@ def run(
     """Stream a language model's answer. A float model is quantized first."""
     if not prompt:
         raise ValueError("the prompt is empty")
-    subject = request.load_quantized(Source.find(model, trust_remote_code))
-    if not subject.writes_text:
-        raise ValueError(f"{model} is a {type(subject.model).__name__}, which cannot continue text")
-    if subject.tokenizer is None:
-        raise ValueError(f"{model} has no tokenizer to read the prompt with")
-
+    subject = load_writing_model(model, request, trust_remote_code)
     ids = _encode(subject.tokenizer, prompt, raw)
     length = ids.shape[1]
     start = length if subject.is_causal else 1  # a separate decoder begins with one token
@@ -53,8 +42,8 @@ def run(
     if compiled:
         with output.step("Tracing the model"):
             _trace(bl.compile(subject.model), ids)
-    if seed is not None:
-        torch.manual_seed(seed)
+    if sampling.seed is not None:
+        torch.manual_seed(sampling.seed)
     streamer = require("transformers", "hf").TextStreamer(
         subject.tokenizer, skip_prompt=True, skip_special_tokens=True
     )
@@ -65,12 +54,24 @@ def run(
         max_new_tokens=room,
         num_beams=1,  # a beam search cannot stream
         streamer=streamer,
-        **(
-            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        ),
+        **_keywords(sampling),
     )
-    count, seconds = written.shape[1] - start, perf_counter() - started
-    output.note(f"{count} tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s")
+    output.note(output.token_rate(written.shape[1] - start, perf_counter() - started))
+
+
+def load_writing_model(model: str, request: Request, trust_remote_code: bool) -> Pretrained:
+    subject = request.load_quantized(Source.find(model, trust_remote_code))
+    if not subject.writes_text:
+        raise ValueError(f"{model} is a {type(subject.model).__name__}, which cannot continue text")
+    if subject.tokenizer is None:
+        raise ValueError(f"{model} has no tokenizer to read the prompt with")
+    return subject
+
+
+def _keywords(sampling: Settings) -> dict[str, Any]:
+    drawing = ("temperature", "top_k", "top_p", "min_p") if sampling.temperature else ()
+    given = {name: getattr(sampling, name) for name in (*drawing, "repetition_penalty")}
+    return {"do_sample": bool(drawing)} | {name: x for name, x in given.items() if x is not None}
 
 
 def _trace(model: Any, ids: torch.Tensor) -> None:

@@ -26,6 +26,9 @@ Threads = Annotated[
         help="How many threads to use; PyTorch chooses by default.",
     ),
 ]
+Compile = Annotated[
+    bool, typer.Option("--compile/--no-compile", help="Trace the model first, then run faster.")
+]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with a model.")

@@ -28,6 +28,10 @@ def note(text: str) -> None:
     _console(stderr=True).print(text, soft_wrap=True)
 
 
+def token_rate(tokens: int, seconds: float) -> str:
+    return f"{tokens} tokens in {seconds:.1f} s, {tokens / seconds:.1f} tokens/s"
+
+
 def show_json(data: object) -> None:
     print(json.dumps(_finite(data), indent=2))
 

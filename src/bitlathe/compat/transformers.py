@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from bitlathe.compat import find, warn_of_missing
+from bitlathe.compat import find, private, warn_of_missing
 from bitlathe.compat.torch import has_dispatch_mode
 
 # Where models look their attention, mask and expert functions up by name.
@@ -86,3 +86,15 @@ def own_decoding_step(model: Any) -> str | None:
         return "generate"
     own = (x for x in _DECODING_STEPS if getattr(kind, x, None) is not getattr(usual, x, None))
     return next(own, None)
+
+
+def response_template(tokenizer: Any, config: Any) -> Any:
+    """How to find tool calls in the model's answers; None if that is not known.
+
+    transformers' server also has templates for some families whose tokenizers bring none.
+    """
+    look_up = private(
+        "transformers.cli.serving.utils:get_response_template",
+        lambda tokenizer, _: getattr(tokenizer, "response_template", None),
+    )
+    return look_up(tokenizer, config)

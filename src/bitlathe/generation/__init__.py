@@ -8,6 +8,7 @@
     beams      the job of beam search
     scores     temperature, top-p, penalties and the like, and drawing a token
     drafts     guessing the next tokens, so that one pass can yield several
+    prefixes   the caches of recent texts, for requests that start as they did
     assistant  guessing them with a smaller model
 
 Speculation only computes logits ahead of time. A job never sees a draft: it chooses each token

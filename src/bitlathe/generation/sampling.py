@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitlathe.generation.scores import Rule, applied
+from bitlathe.generation.scores import Rule, Scores, applied
 from bitlathe.generation.sequence import Array, Sequence, distinct
 
 # From the `[rows, length]` tokens, and the scores if they are recorded: whether each row is done.
@@ -26,6 +26,9 @@ class Policy:
     # One tensor for each step, unless None: the model's logits, and what the rules made of them.
     logits: tuple[Tensor, ...] | None = None
     scores: tuple[Tensor, ...] | None = None
+
+    def choose(self, scores: Scores) -> Array:
+        return scores.drawn(self.generator) if self.samples else scores.best()
 
     def stops(self, ids: Array) -> Array:
         stopped = np.zeros(len(ids), bool)
@@ -51,9 +54,11 @@ class Sampling:
 
     def advance(self) -> None:
         policy = self.policy
-        logits = torch.from_numpy(np.stack([sequence.logits for sequence in self.sequences]))
+        rows = [sequence.logits for sequence in self.sequences]
+        is_copied = len(rows) > 1 or policy.logits is not None or policy.scores is not None
+        logits = torch.from_numpy(np.stack(rows) if is_copied else rows[0][None])
         scores = applied(policy.rules, self.ids, logits)
-        tokens = scores.drawn(policy.generator) if policy.samples else scores.best()
+        tokens = policy.choose(scores)
         if policy.logits is not None:
             policy.logits += (logits,)
         if policy.scores is not None:
@@ -65,8 +70,8 @@ class Sampling:
         self.is_done = bool(self._finished.all())
         self.sequences = distinct(self.sequences)
         may_leave = policy.pad is not None and not self.reads_padding
-        rows = zip(self.sequences, tokens.tolist(), self._finished, strict=True)
-        for sequence, token, is_finished in rows:
+        chosen = zip(self.sequences, tokens.tolist(), self._finished, strict=True)
+        for sequence, token, is_finished in chosen:
             if self.is_done or (is_finished and may_leave):
                 sequence.drop_drafts()  # it keeps its last logits, so it holds up no other row
             else:

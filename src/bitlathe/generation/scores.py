@@ -5,7 +5,7 @@ candidates are left, and they are found without a sort.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,21 +72,21 @@ class Scores:
         return np.array([row.tokens_at(row.values.argmax()) for row in self.rows()])
 
     def drawn(self, generator: torch.Generator | None = None) -> Array:
-        """As `torch.multinomial` draws, and from the same random numbers.
+        """Each token waits for an exponential time over its probability, and the first one wins.
 
-        Each token gets an exponential waiting time, divided by its probability, and the first
-        to arrive wins. Only candidates need the logarithms, which are most of the cost.
+        That is how `torch.multinomial` draws. From torch's own generator we take the same numbers
+        as it does, one for every token, so that a seed gives what it gives in an eager model.
         """
         if not self.is_float32:
-            return torch.multinomial(self.tensor().softmax(-1), 1, generator=generator).numpy()[
-                :, 0
-            ]
-        rows, tokens = self.rows(), []
-        noise = torch.empty(len(rows), self.vocabulary, dtype=torch.float64, device="cpu")
-        for row, uniform in zip(rows, noise.uniform_(generator=generator).numpy(), strict=True):
+            return torch.multinomial(self.tensor().softmax(-1), 1).numpy()[:, 0]
+        tokens = []
+        for row in self.rows():
+            count = self.vocabulary if generator is None else len(row.values)
+            noise = torch.empty(count, dtype=torch.float64, device="cpu")
+            uniform = noise.uniform_(generator=generator).numpy()
             if not math.isfinite(peak := row.values.max()):
                 raise RuntimeError(f"no token can be drawn: the highest score is {peak}")
-            waits = -np.log1p(-(uniform if row.tokens is None else uniform[row.tokens]))
+            waits = -np.log1p(-(uniform if count == len(row.values) else uniform[row.tokens]))
             tokens.append(row.tokens_at((np.exp(row.values - peak) / waits).argmax()))
         return np.array(tokens)
 
@@ -149,6 +149,24 @@ class RepetitionPenalty:
             values[seen] = np.where(before < 0, before * self.penalty, before / self.penalty)
             rows.append(Candidates(values))
         return Scores(rows, scores.vocabulary)
+
+
+@dataclass(frozen=True)
+class Bias:
+    """OpenAI's adjustments: a fixed one for some tokens, and penalties on those of the answer."""
+
+    added: Mapping[int, float]
+    presence: float
+    frequency: float
+    prompt_length: int
+
+    def __call__(self, ids: Array, scores: Scores) -> Scores:
+        rows = [row.dense(scores.vocabulary) for row in scores.rows()]
+        for values, own in zip(rows, ids, strict=True):
+            tokens, counts = np.unique(own[self.prompt_length :], return_counts=True)
+            values[tokens] -= self.presence + self.frequency * counts
+            values[list(self.added)] += list(self.added.values())
+        return Scores(list(map(Candidates, rows)), scores.vocabulary)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _language(name: str, subject: pretrained.Pretrained, options: Options) -> It
         for label, model in ours.items():
             with options.step(f"Tracing {name} as {label}"):
                 started = perf_counter()
-                language.decode_rate(bl.compile(model), prompts[0][:, :2], 3)
+                language.decode_rate(bl.compile(model, speculate=False), prompts[0][:, :2], 3)
                 waits.append(Entry(label, perf_counter() - started, None))
         yield Result(f"{name}, compiling", SECONDS.name, tuple(waits))
         models = {"torch f32": subject.model, **ours}
@@ -103,7 +103,7 @@ def speeds(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Tokens per second while reading `ids`, and then while decoding. Both sides choose tokens."""
     runs = {name: partial(language.generation_rates, model) for name, model in models.items()}
-    runs |= {name: partial(_peer_rates, peer) for name, peer in theirs.items()}
+    runs |= {name: partial(llama_cpp.generation_rates, peer) for name, peer in theirs.items()}
     readings = defaultdict(list)
 
     def decode(name: str) -> float:
@@ -113,12 +113,3 @@ def speeds(
 
     decoding = interleave({name: partial(decode, name) for name in runs}, seconds)
     return {name: median(readings[name]) for name in runs}, decoding
-
-
-def _peer_rates(peer: llama_cpp.LlamaCpp, ids: Tensor, tokens: int) -> tuple[float, float]:
-    peer.reset()
-    started = perf_counter()
-    logits, read = peer.feed(ids[0].tolist()), perf_counter()
-    for _ in range(tokens - 1):
-        logits = peer.feed([int(logits.numpy().argmax())])
-    return ids.numel() / (read - started), (tokens - 1) / (perf_counter() - read)

@@ -87,6 +87,7 @@ class _Pass(nn.Module):
         keywords = {f"{prefix}input_ids": inputs.tokens, "cache": transformers.Cache(layers=layers)}
         if is_ragged:
             keywords[f"{prefix}position_ids"] = inputs.positions
+            keywords[f"{prefix}attention_mask"] = torch.ones_like(inputs.tokens)
         if picks := is_ragged and _takes(model, "logits_to_keep"):
             keywords["logits_to_keep"] = inputs.wanted
         with tracing.active(), compat.attending_with(model, IMPLEMENTATION):
@@ -194,6 +195,12 @@ class Decoders:
         if isinstance(graph := graphs[key], str):
             raise DeclinedError(graph)
         return graph.decoder(snapshot.weights), graph
+
+    def forget_choices(self) -> None:
+        """Drafts start again from nothing but the prompt, as in a new process."""
+        for graph in self._graphs.values():
+            if isinstance(graph, TracedPass):
+                graph.architecture.experience.choices.clear()
 
     def _traced(self, snapshot: Snapshot, format: str, source: SourceShape | None) -> TracedPass:
         model, config = self.model, self.model.config.get_text_config(decoder=True)

@@ -18,11 +18,12 @@ from torch import Tensor
 from bitlathe.compat import transformers as compat
 from bitlathe.dispatch import Choice, best_target, record
 from bitlathe.dispatch.isa import REFERENCE
+from bitlathe.generation.decoder import Decoder
 from bitlathe.graph.compiled import GenerationOptions, objection_to_plans
 from bitlathe.integrations.decoding import CACHE_KEYWORDS
 from bitlathe.integrations.generation import DeclinedError, require
 from bitlathe.integrations.generation.call import Call, require_served
-from bitlathe.integrations.generation.decoders import Decoders
+from bitlathe.integrations.generation.decoders import Decoders, takes_positions
 from bitlathe.integrations.generation.settings import stop_string_criterion
 
 _KERNEL = "generate.native"
@@ -64,7 +65,7 @@ class Generate:
             values = (getattr(config, name, None) for config in configs)
             return keywords.get(name, next((x for x in values if x is not None), None))
 
-        self._require_known(keywords)
+        self.require_known(keywords)
         require_served(setting)
         self.decoders.require_traceable()
         # `custom_generate` would be given none of these.
@@ -94,7 +95,7 @@ class Generate:
             self._assistant = Decoders(assistant)
         return self._assistant
 
-    def _require_known(self, keywords: dict[str, Any]) -> None:
+    def require_known(self, keywords: dict[str, Any]) -> None:
         with torch.no_grad():
             objection = objection_to_plans()
         require(objection is None, str(objection))
@@ -113,6 +114,16 @@ def _loop(model: Any, input_ids: Tensor, **keywords: Any) -> Any:
     output, summary = call.run(input_ids, **keywords)
     record(Choice("generate", _KERNEL, getattr(best_target(), "name", REFERENCE), summary))
     return output
+
+
+def ragged_decoder(model: Any) -> Decoder:
+    """For a batch that sequences of any lengths may join."""
+    if not isinstance(generate := vars(model).get("generate"), Generate):
+        raise DeclinedError("it is not compiled")
+    require(not model.config.is_encoder_decoder, "it has an encoder")
+    require(takes_positions(model), "it takes no positions")
+    generate.require_known({})
+    return generate.decoders.open(generate.options.format)[0]
 
 
 def install(model: Any, options: GenerationOptions) -> None:
