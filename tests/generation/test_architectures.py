@@ -1,5 +1,8 @@
 """Which models and calls our loop serves. Each matches eager, whichever loop runs it."""
 
+import copy
+
+import peft
 import pytest
 import torch
 import transformers
@@ -9,6 +12,7 @@ from bitlathe import compat
 from bitlathe.compat import transformers as private
 from support.generation import explained, native, same_caches, same_generation, twins
 from support.plans import thorough
+from support.tiny_llama import byte_tokenizer
 from tiny_models import TOKENS, causal_model, error
 
 PADDED = torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6])
@@ -79,6 +83,10 @@ def test_encoder_decoders(kind, options):
     models, mask = twins(seq2seq(kind, **options)), PADDED.flip(1)
     same_generation(models, TOKENS, attention_mask=mask, do_sample=True, top_k=0)
     same_generation(models, TOKENS, attention_mask=mask, num_beams=3)
+    with torch.no_grad():
+        encoded = models[1].get_encoder()(TOKENS)
+    native(models[0], encoder_outputs=encoded, num_beams=2, max_new_tokens=2)
+    assert len(encoded[0]) == len(TOKENS)
     outputs = same_generation(models, TOKENS[:1], 20, decoder_input_ids=TOKENS[1:])
     same_caches(*(output.cache for output in outputs))
 
@@ -124,6 +132,16 @@ HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 )
 def test_models_that_transformers_serves(kind, options, reason):
     same_generation(twins(causal_model(kind, **options)), TOKENS, declined=reason)
+
+
+@thorough
+def test_adapters_and_pipelines_reach_our_loop():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, r=2)
+    eager = peft.get_peft_model(twins(causal_model(vocab_size=257))[1], config).eval()
+    model = bl.compile(copy.deepcopy(eager), cache="float32")
+    same_generation((model, eager), TOKENS)
+    writer = transformers.pipeline("text-generation", model, tokenizer=byte_tokenizer())
+    assert bl.explain(writer, "Hello", max_new_tokens=3)[-1].kernel == "generate.native"
 
 
 @thorough

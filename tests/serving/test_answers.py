@@ -83,6 +83,14 @@ def test_a_prefix_is_read_once_and_no_fork_disturbs_another(model):
     assert [answer.cached_tokens for answer in later] == [107, 70, 63, 99]
 
 
+def test_an_answer_that_fails_takes_no_other_with_it(model):
+    writer, bad = Writer(Pretrained(model, TOKENIZER), 256), Settings(1.0, logit_bias={3: np.nan})
+    answers = [Answer([1, 2], 4, settings) for settings in (bad, Settings())]
+    with pytest.raises(AssertionError):
+        written(writer, *answers)
+    assert "no token can be drawn" in str(answers[0].error) and answers[1].finish == "length"
+
+
 def test_old_prefixes_are_forgotten(model):
     decoder, _ = model.generate.decoders.open("int16")
     prefixes = Prefixes(2 * decoder.architecture.layout.bytes_for(4))

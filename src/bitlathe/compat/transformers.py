@@ -93,7 +93,7 @@ def response_template(tokenizer: Any, config: Any) -> Any:
 
     transformers' server also has templates for some families whose tokenizers bring none.
     """
-    look_up = private(
+    look_up: Any = private(
         "transformers.cli.serving.utils:get_response_template",
         lambda tokenizer, _: getattr(tokenizer, "response_template", None),
     )

@@ -65,7 +65,7 @@ class BeamSearch:
         ids = np.concatenate([self._ids[parents], tokens[..., None]], axis=2)
         paths = np.concatenate([self._parents[parents], parents[..., None]], axis=2, dtype=np.int32)
         stopped = self.policy.stops(ids.reshape(-1, ids.shape[2])).reshape(totals.shape)
-        for sample in np.flatnonzero(self._is_open):
+        for sample in np.flatnonzero(self._is_open).tolist():
             self._set_aside(sample, totals[sample], ids[sample], paths[sample], stopped[sample])
 
         totals = np.where(stopped, totals + _NEVER, totals)

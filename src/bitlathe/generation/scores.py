@@ -7,7 +7,7 @@ candidates are left, and they are found without a sort.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class Candidates(NamedTuple):
     def only(self, places: Array) -> "Candidates":
         return Candidates(self.values[places], self.tokens_at(places))
 
-    def tokens_at(self, places: Array) -> Array:
+    def tokens_at(self, places: Any) -> Any:
         return places if self.tokens is None else self.tokens[places]
 
     def dense(self, vocabulary: int) -> Array:
@@ -112,7 +112,7 @@ def at_least_the_highest(values: Array, count: int) -> Array:
         sample = values[: len(values) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
     places = np.flatnonzero(~(values < np.partition(sample, -count)[-count]))  # NaN stays
     kept = values[places]
-    return places[~(kept < np.partition(kept, -count)[-count])]
+    return places.compress(~(kept < np.partition(kept, -count)[-count]))
 
 
 @dataclass(frozen=True)

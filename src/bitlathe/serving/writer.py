@@ -29,6 +29,18 @@ class TooLongError(ValueError):
     pass
 
 
+class _Job(Sampling):
+    """If no token can be chosen for it, as from logits of NaN, the other jobs go on."""
+
+    error: Exception | None = None
+
+    def advance(self) -> None:
+        try:
+            super().advance()
+        except RuntimeError as error:
+            self.error, self.is_done = error, True
+
+
 class Writer:
     """Any thread may `submit`. One thread calls `step` for as long as it `is_busy`.
 
@@ -39,7 +51,7 @@ class Writer:
         self.model, self.tokenizer = subject.model, subject.tokenizer
         self.context, self.slots = subject.at_most_context(context), slots
         self.waiting: deque[Answer] = deque()
-        self._running: dict[Sampling, Answer] = {}
+        self._running: dict[_Job, Answer] = {}
         self._prefixes = Prefixes(physical_memory() * _REMEMBERED_SHARE)
         self._ends = {*end_tokens(self.model.generation_config), self.tokenizer.eos_token_id}
         self._batch: Batch | None = None
@@ -110,7 +122,10 @@ class Writer:
     def _write_together(self, batch: Batch) -> None:
         while self.waiting and self._has_room_for(self.waiting[0], batch):
             answer = self.waiting.popleft()
-            self._running[self._job(answer, batch)] = answer
+            try:
+                self._running[self._job(answer, batch)] = answer
+            except Exception as error:
+                answer.end(error)
         batch.jobs = [job for job, answer in self._running.items() if not answer.is_cancelled]
         if batch.jobs:
             batch.step()
@@ -118,7 +133,7 @@ class Writer:
             if job.is_done or answer.is_cancelled:
                 del self._running[job]
                 self._prefixes.keep(job.sequences[0])
-                answer.end()
+                answer.end(job.error)
 
     def _has_room_for(self, newcomer: Answer, batch: Batch) -> bool:
         answers, layout = [*self._running.values(), newcomer], batch.decoder.architecture.layout
@@ -126,7 +141,7 @@ class Writer:
         fits = len(answers) <= self.slots and size <= physical_memory() * _RUNNING_SHARE
         return fits or not self._running or newcomer.is_cancelled
 
-    def _job(self, answer: Answer, batch: Batch) -> Sampling:
+    def _job(self, answer: Answer, batch: Batch) -> _Job:
         sequence, architecture = (
             batch.decoder.sequence(answer.prompt[:]),
             batch.decoder.architecture,
@@ -137,7 +152,7 @@ class Writer:
             sequence.limit = len(answer.prompt) + answer.most_tokens - 1
         policy = answer.settings.policy(self.model.generation_config, len(answer.prompt))
         policy.criteria.append(lambda ids, _: answer.add(int(ids[0, -1])))
-        return Sampling([sequence], np.array([answer.prompt]), policy)
+        return _Job([sequence], np.array([answer.prompt]), policy)
 
     def _write_alone(self, answer: Answer) -> None:
         start = 1 if self.model.config.is_encoder_decoder else len(answer.prompt)

@@ -101,7 +101,8 @@ def transcription(name: str, ours: Pretrained, seconds: float) -> Iterator[Resul
         _forget(ours.model)
         ours.model.generate(sound, language="en", num_beams=beams, **lengths)
 
-    works, skipped = {"bitlathe int8": transcribe}, {}
+    works: dict[str, Callable[[int], None]] = {"bitlathe int8": transcribe}
+    skipped = {}
     try:
         works = {"CTranslate2 int8": _ctranslate2(name, ours.tokenizer, sound), **works}
     except MissingExtra as reason:

@@ -71,8 +71,8 @@ class Call:
         config, has_encoder = generation_config, bool(self.model.config.is_encoder_decoder)
         self._require_plain(ids, config, keywords)
         prompts, sources = self._inputs(ids, config, keywords)
-        decoder, graph = self.decoders.open(self.options.format, sources and sources.shape)
-        caches = sources and sources.caches(decoder, graph.hides_source_padding)
+        decoder, graph = self.decoders.open(self.options.format, sources.shape if sources else None)
+        caches = sources.caches(decoder, graph.hides_source_padding) if sources else None
         sequences = prompts.sequences(decoder, caches)
         policy, is_watched = policy_of(config, logits_processor, stopping_criteria)
         is_returned = config.return_dict_in_generate or self.has_users_cache

@@ -6,6 +6,7 @@ loop declines, the call starts again without it. Nothing but the one model is ch
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from copy import copy
 from functools import update_wrapper
 from inspect import signature
 from types import MethodType
@@ -79,6 +80,8 @@ class Generate:
             if not any(type(each) is transformers.StopStringCriteria for each in criteria):
                 criteria.append(stop_string_criterion(tokenizer, len(tokenizer), strings))
             keywords |= {"stop_strings": None, "stopping_criteria": criteria}
+        if "encoder_outputs" in keywords:  # it is repeated for the beams in place, and so only once
+            keywords["encoder_outputs"] = copy(keywords["encoder_outputs"])
         has_cache = any(keywords.get(name) is not None for name in CACHE_KEYWORDS)
         helper = None if assistant is None else self._decoders_of(assistant)
         token = _CALL.set(Call(model, self.decoders, self.options, streamer, helper, has_cache))

@@ -120,7 +120,7 @@ def _rule(theirs: Any, ours: Rule | None) -> Rule:
 
 
 def end_tokens(config: Any) -> list[int]:
-    return [] if config.eos_token_id is None else _flat(config.eos_token_id).tolist()  # type: ignore[no-any-return]
+    return [] if config.eos_token_id is None else _flat(config.eos_token_id).tolist()
 
 
 def pad_token(config: Any) -> int | None:

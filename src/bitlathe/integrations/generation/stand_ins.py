@@ -47,7 +47,7 @@ class Unknown:
 class Stored(NamedTuple):
     """What a pair of placeholders stands for."""
 
-    index: int  # of the layer
+    layer: int
     keys: Tensor
     values: Tensor
     is_source: bool
@@ -78,12 +78,12 @@ class Tracing:
 
     def place(self, stored: Stored, window: int | None) -> CachedLayer:
         layout = self.source_layout if stored.is_source else self.layout
-        if stored.index not in layout.layers:
+        if stored.layer not in layout.layers:
             _, heads, _, depth = stored.keys.shape
             head = HeadLayout(self.format, int(depth), int(stored.values.shape[3]))
-            layout.add(stored.index, int(heads), head, window)
-        require(layout.layers[stored.index].window == window, "two windows share one layer's keys")
-        return layout.layers[stored.index]
+            layout.add(stored.layer, int(heads), head, window)
+        require(layout.layers[stored.layer].window == window, "two windows share one layer's keys")
+        return layout.layers[stored.layer]
 
 
 _TRACING: ContextVar[Tracing] = ContextVar("tracing")
@@ -173,7 +173,7 @@ def _attention(
     if position_bias is not None:
         require(position_bias.shape[-1] == key.shape[2], "its bias has no column for each key")
     # A later layer may read an earlier one's keys, and then has none to append.
-    new = (None, None) if stored.is_source else tracing.unwritten.pop(stored.index, (None, None))
+    new = (None, None) if stored.is_source else tracing.unwritten.pop(stored.layer, (None, None))
     out = CACHED_ATTENTION_OP(
         query,
         *new,

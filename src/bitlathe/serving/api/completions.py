@@ -79,8 +79,8 @@ class Completions:
             except TooLongError as error:
                 raise too_long(str(error)) from error
             for number in range(body.n or 1):
-                seed = None if body.seed is None else body.seed + number
-                answers.append(Answer(prompt, room, Settings(**given | {"seed": seed}), stop))
+                given["seed"] = None if body.seed is None else body.seed + number
+                answers.append(Answer(prompt, room, Settings(**given), stop))
         return answers
 
     def _parsed(self, tools: list[Json], answer: Answer) -> Json:
@@ -214,7 +214,8 @@ class _ChatReply(_Reply):
 
     def _last(self, number: int, *, streamed: bool) -> Json:
         answer = self.answers[number]
-        message = self.parse(answer) if self.parse else {} if streamed else {"content": answer.text}
+        message: Json = {} if streamed else {"content": answer.text}
+        message = self.parse(answer) if self.parse else message
         finish = "tool_calls" if "tool_calls" in message else answer.finish or "stop"
         if not streamed:
             return _choice(number, finish, message={"role": "assistant"} | message)

@@ -56,7 +56,8 @@ class _Encoder:
             raise too_long(f"a text has {max(lengths)} tokens; the context holds {self._context}")
         if not min(lengths):
             raise Refusal("a text holds no tokens")
-        left, rows = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), {}
+        left = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        rows: dict[int, Tensor] = {}
         while left:
             count = max(_BATCH_TOKENS // lengths[left[0]], 1)
             batch, left = left[:count], left[count:]

@@ -111,7 +111,8 @@ class Worker:
         result = asyncio.wrap_future(self._thread.submit(torch.no_grad()(work)))
         watcher = asyncio.create_task(departure(request))
         try:
-            await asyncio.wait([result, watcher], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [result, watcher]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not result.done():
                 raise Refusal("the client has gone", 499)
             return result.result()
