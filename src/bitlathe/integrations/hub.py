@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,11 @@ def download(name: str, file: str) -> Path | None:
     try:
         return Path(client.hf_hub_download(name, file))
     except errors.LocalEntryNotFoundError as error:
-        if client.try_to_load_from_cache(name, file) is not None:  # it remembers what is absent
+        # A mirror says so with a bare 404, and offline the client's cache remembers it.
+        refusal = getattr(error.__cause__, "response", None)
+        if refusal is not None and refusal.status_code == HTTPStatus.NOT_FOUND:
+            return None
+        if client.try_to_load_from_cache(name, file) is not None:
             return None
         raise ConnectionError(f"{file} of {name} could not be downloaded") from error
     except errors.EntryNotFoundError:
