@@ -24,6 +24,6 @@ for step in range(16):
     optimizer.zero_grad()
     print(f"step {step}: loss {loss.item():.3f}")
 
-merged = bl.dequantize(model).merge_and_unload()
+merged = bl.merge_adapters(model)  # still int4, and ready for bl.save and bl.compile
 prompt = tokenizer("The capital of the planet Brell is", return_tensors="pt")
 print(tokenizer.decode(merged.generate(**prompt, max_new_tokens=10)[0]))

@@ -9,6 +9,7 @@ from bitlathe.bench.comparison import compare
 from bitlathe.dispatch import UnsupportedError, explain, limit_isa
 from bitlathe.formats.scheme import Scheme
 from bitlathe.graph.compiled import compile
+from bitlathe.integrations.adapters.merging import merge_adapters
 from bitlathe.integrations.config import BitlatheConfig
 from bitlathe.integrations.load import load
 from bitlathe.models.checkpoints.saving import save
@@ -33,6 +34,7 @@ __all__ = [
     "explain",
     "limit_isa",
     "load",
+    "merge_adapters",
     "nn",
     "ops",
     "quantize",

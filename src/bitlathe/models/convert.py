@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.scheme import Scheme
+from bitlathe.models import lost_changes
 from bitlathe.models.batches import Batches, as_batches
 from bitlathe.models.calibration import Calibrator, calibrated, uncalibrated
 from bitlathe.models.kinds import SWAPS
@@ -84,9 +85,12 @@ def carry_out(
         if progress is not None:
             progress(site.main.name, len(weights), len(work))
     warn_if_mostly_float(decisions)  # before any change: a warning can be made an error
+    quantized = [(site, weight) for (site, _), weight in zip(work, weights, strict=True)]
+    lost_changes.warn_of_lost_changes(quantized)
 
-    for (site, _), weight in zip(work, weights, strict=True):
+    for site, weight in quantized:
         site.assign(weight)
+        lost_changes.forget(site)
     note_reasons(decisions)
 
 
@@ -101,6 +105,7 @@ def dequantize(model: Model) -> Model:
         if isinstance(weight, QuantizedWeight):
             with torch.inference_mode(False):
                 site.assign(nn.Parameter(weight.dequantize().contiguous()))
+                lost_changes.remember(site)
     for module in model.modules():
         vars(module).pop(REASONS, None)
     attach_within(model, None)

@@ -103,7 +103,9 @@ def default_skip(site: Site, *, bare: bool = False) -> str | None:
     """Why this weight stays float unless `layers` names it."""
     if site.main.kind is OTHER:
         return f"{type(site.main.module).__name__} is not a kind of layer that is quantized"
-    if any(part.startswith("lora_") for part in site.main.key.split(".")):
+    if any(
+        part.startswith("lora_") or part == "modules_to_save" for part in site.main.key.split(".")
+    ):
         return "it belongs to an adapter"
     *_, rows, columns = site.arrangement().stored
     small = rows * columns < FEWEST_WEIGHTS or min(rows, columns) < SHORTEST_SIDE

@@ -11,7 +11,8 @@ from bitlathe.compat.torch import NO_TORCH_FUNCTION, tree_leaves, tree_map_only,
 
 def refuse_write(*_: object) -> NoReturn:
     raise RuntimeError(
-        "a quantized weight is read-only; call bitlathe.dequantize(model) before changing it"
+        "a quantized weight is read-only; call bitlathe.dequantize(model) before changing it, "
+        "or bitlathe.merge_adapters(model) to merge a LoRA"
     )
 
 

@@ -33,7 +33,7 @@ MODELS = {
     "google/flan-t5-small": Model(shaped_the_rules=True),
     "google-t5/t5-small": Model(),
     "google-bert/bert-base-uncased": Model(head=False, shaped_the_rules=True),
-    "FacebookAI/roberta-base": Model(),
+    "FacebookAI/roberta-base": Model(head=False),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": Model(head=False),
     "sentence-transformers/all-MiniLM-L6-v2": Model(head=False),
     "sentence-transformers/all-mpnet-base-v2": Model(head=False),

@@ -1,0 +1,52 @@
+"""What bitlathe knows of PEFT's insides, each with a way round. Importing this imports no PEFT."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import wraps
+from typing import Any
+
+from bitlathe.compat import find, warn_of_missing
+
+LORA_LOADERS = "diffusers.loaders.peft"  # it imports the pipelines' loader too
+
+Around = Callable[..., AbstractContextManager[object]]
+
+
+def _wrap(path: str, method: str, around: Around, consequence: str) -> None:
+    """Run a method of the class at `path` inside `around`, which takes the same arguments."""
+    original = getattr(find(path), method, None)
+    if original is None:
+        warn_of_missing(f"{path}.{method}", consequence)
+        return
+
+    @wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with around(*args, **kwargs):
+            return original(*args, **kwargs)
+
+    setattr(find(path), method, wrapped)
+
+
+def around_new_filters(around: Around) -> None:
+    """PEFT makes a convolution's adapter from the class of the layer that it adapts."""
+    consequence = "to adapt a convolution, add the adapter first and quantize afterwards"
+    for rank in (1, 2, 3):
+        _wrap(f"peft.tuners.lora.layer:Conv{rank}d", "update_layer", around, consequence)
+
+
+def around_copies_to_train(around: Around) -> None:
+    """This is where PEFT copies a module of `modules_to_save`."""
+    consequence = "layers in modules_to_save must be left in float with `layers=`"
+    _wrap("peft.utils:ModulesToSaveWrapper", "update", around, consequence)
+
+
+def around_fusing(around: Around) -> None:
+    """diffusers has a `fuse_lora` for a model, and one for a pipeline."""
+    for path in (f"{LORA_LOADERS}:PeftAdapterMixin", "diffusers.loaders.lora_base:LoraBaseMixin"):
+        _wrap(path, "fuse_lora", around, "a refused fuse_lora may leave an adapter's scale changed")
+
+
+def forget_adapters(model: Any) -> None:
+    """What PEFT, transformers and diffusers note on a model that holds adapters."""
+    for name in ("peft_config", "_hf_peft_config_loaded"):
+        vars(model).pop(name, None)
