@@ -9,6 +9,7 @@ from bitlathe.formats.canonical import Header
 from bitlathe.formats.scheme import weight_format
 from bitlathe.formats.weights import Coded
 from support.guard import guarded
+from support.scale_kinds import SCALE_KINDS, with_random_numbers
 
 pytestmark = pytest.mark.gpu
 
@@ -52,6 +53,16 @@ def check(device, weight, rows, dtype=F32, *, biased=True):
 
 def quantized(outputs, inputs, weights="int8", **settings):
     return bl.QWeight.from_float(torch.randn(outputs, inputs), bl.Scheme(weights, **settings))
+
+
+@pytest.mark.parametrize("name", SCALE_KINDS)
+def test_each_kind_of_scale(device, name):
+    weight = with_random_numbers(SCALE_KINDS[name], (19, 330))
+    check(device, weight, FEW)
+    check(device, weight, ONE)
+    with bl.limit_isa("reference"):
+        expected = weight.dequantize()
+    torch.testing.assert_close(weight.to(device).dequantize().cpu(), expected)
 
 
 def from_codes(codes, scheme, scaling=None, **changes):

@@ -18,6 +18,7 @@ from bitlathe.jit.types import F32, U8
 from bitlathe.kernels.cpu.levels import Quad
 from bitlathe.kernels.reference.linear import round_activations
 from support.guard import guarded
+from support.scale_kinds import SCALE_KINDS, with_random_numbers
 
 S = bl.Scheme
 # One for each way of decoding and multiplying. These run on every target.
@@ -85,6 +86,22 @@ def test_a_codebook_for_each_group():
     weight = bl.QWeight._from_coded(header, Coded(format, codes, levels))
     assert weight.dequantize()[18, 69] == levels[18, 2, int(codes[18, 69])]
     check_against_reference(bl.QWeight._from_canonical(weight._to_canonical()))
+
+
+@pytest.mark.parametrize("name", SCALE_KINDS)
+def test_each_kind_of_scale(isa, name):
+    for shape in (35, 600), (3, 40):
+        weight = with_random_numbers(SCALE_KINDS[name], shape)
+        check_against_reference(bl.QWeight._from_canonical(weight._to_canonical()))
+
+
+def test_a_damaged_permutation_stays_inside_the_row():
+    weight = with_random_numbers(SCALE_KINDS["permuted"], (16, 64))
+    weight._layout.extras_in(weight._buffer)["permutation"][:2] = torch.tensor([-1, 2**30])
+    assert bl.ops.linear(guarded(torch.ones(1, 64)), weight).isfinite().all()
+    assert weight.dequantize().shape == (16, 64)
+    with pytest.raises(ValueError, match="permutation is damaged"):
+        bl.QWeight._from_canonical(weight._to_canonical())
 
 
 def test_a_static_scale_saturates_and_still_passes_nan_on():

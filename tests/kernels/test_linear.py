@@ -106,7 +106,7 @@ def test_extreme_codes_never_saturate(isa, scheme, rows):
     low, high = 0, format.number.top_code
     pairs = torch.tensor(list(itertools.product((low, high), repeat=2)), dtype=torch.uint8)
     codes = pairs.repeat(1, columns // 2)
-    scaling = torch.zeros(4, format.groups(columns), format.parts, dtype=format.scale_dtype)
+    scaling = torch.zeros(4, format.records(columns), format.parts, dtype=format.scale_dtype)
     scaling[..., 0] = 1
     header = Header((4, columns), torch.float32, scheme, format)
     weight = bl.QWeight._from_coded(header, Coded(format, codes, scaling))

@@ -145,7 +145,7 @@ class Branches(nn.Module):
 
 @pytest.mark.parametrize("gains", [(1, 30), (30, 1)])
 def test_a_calibrated_budget_goes_where_the_output_needs_it(gains):
-    model = bl.quantize(Branches(gains), budget=27_000, calibration=[torch.randn(300, 128)])
+    model = bl.quantize(Branches(gains), budget=26_000, calibration=[torch.randn(300, 128)])
     assert [row.scheme.weights for row in bl.report(model)] == [
         "int8" if gain > 1 else "int2" for gain in gains
     ]

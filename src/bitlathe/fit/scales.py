@@ -66,7 +66,7 @@ class Scaler:
                 (torch.where(high > -low, -peak, peak) if flips else peak).div(grid.high).to(dtype)
             )
         width = grid.high - grid.low
-        offset = _round_down(low - (high / width - low / width) * grid.low, dtype)
+        offset = round_down(low - (high / width - low / width) * grid.low, dtype)
         scale = high / grid.high - offset.float() / grid.high
         return torch.cat([scale.to(dtype), offset], dim=-1)
 
@@ -121,7 +121,7 @@ class _Search:
         return values.sum(-1, keepdim=True) / values.shape[-1]
 
 
-def _round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
+def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
     nearest = values.to(dtype)
     below = nearest.nextafter(torch.full_like(nearest, -math.inf))
     return torch.where(nearest > values, below, nearest).clamp(min=torch.finfo(dtype).min)

@@ -1,6 +1,7 @@
 """From a float weight to codes: rotate, take out the low-rank part, and round what is left."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from bitlathe.fit.inputs import Inputs
 from bitlathe.fit.low_rank import strongest_directions
 from bitlathe.fit.priors import NO_PRIOR, Prior, codes_for_smooth_images, mean_as_factors
 from bitlathe.fit.scales import Scaler
+from bitlathe.fit.subscales import as_subscales
 from bitlathe.formats.weights import Coded, WeightFormat
 
 
@@ -99,9 +101,8 @@ def _fit_matrix(
         extras["ramps"] = learn_ramps(matrix, format, importance, one_scale=one_scale)
         scaler = scaler_for(format, extras["ramps"])
 
-    scaling = fit_scaling(matrix, scaler, importance, one_scale=one_scale)
-    if format.bounded:
-        scaling = widened_scaling(matrix, scaling, one_scale=one_scale)
+    stored = _stored_scaling(matrix, scaler, importance, one_scale)
+    scaling = format.group_scaling(stored)[:, : -(-matrix.shape[1] // (format.group or 2**31))]
     if moments is not None:
         codes = codes_with_feedback(matrix, scaler, scaling, moments)
     elif prior.taps:
@@ -109,7 +110,19 @@ def _fit_matrix(
     else:
         codes = nearest_codes(matrix, scaler, scaling)
     codes = bounded_codes(codes, format.grid) if format.bounded else codes
-    return Coded(format, codes, scaling, extras)
+    return Coded(format, codes, stored, extras)
+
+
+def _stored_scaling(
+    matrix: Tensor, scaler: Scaler, importance: Tensor | None, one_scale: bool
+) -> Tensor:
+    format = scaler.format
+    if format.scale_block:
+        exact = replace(scaler, format=replace(format, scale_block=None, scale_dtype=torch.float32))
+        scaling = fit_scaling(matrix, exact, importance)
+        return as_subscales(matrix, scaler, scaling, format.scale_block, importance)
+    scaling = fit_scaling(matrix, scaler, importance, one_scale=one_scale)
+    return widened_scaling(matrix, scaling, one_scale=one_scale) if format.bounded else scaling
 
 
 def _rotated(matrix: Tensor, format: WeightFormat, prior: Prior) -> Tensor:

@@ -3,7 +3,7 @@
     "BLQW" | version: u16 | header length: u16 | JSON header | codes | scaling | extras | checksum
 
 Codes are row-major, each row a little-endian bit stream that starts on a new byte. Scaling is
-`[row][group][part]`, and the extras are those that `WeightFormat.extras` lists. The checksum, a
+`[row][record][part]`, and the extras are those that `WeightFormat.extras` lists. The checksum, a
 u32 of all that precedes it, came with version 2. Nothing here favours a processor;
 docs/checkpoints.md is the contract.
 """
@@ -23,9 +23,11 @@ from bitlathe.formats.checksum import Checksum, checksum_of
 from bitlathe.formats.codebook import LARGEST_LEVEL, ramp_levels
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.rotation import Rotation
+from bitlathe.formats.scale_blocks import ScaleBlock
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.formats.streams import from_stream, stream_bytes, to_stream
 from bitlathe.formats.weights import (
+    FACTOR_DTYPES,
     FLOAT_DTYPES,
     SCALE_DTYPES,
     Coded,
@@ -80,6 +82,8 @@ class Header:
             "static": format.static,
             "bounded": format.bounded,
             "column_scales": format.column_scales,
+            "scale_block": format.scale_block and astuple(format.scale_block)[:3],
+            "permuted": format.permuted,
         }
         fields |= {name: value for name, value in optional.items() if value}
         return json.dumps(fields, separators=(",", ":"))
@@ -106,16 +110,18 @@ def _format(fields: dict[str, Any]) -> WeightFormat:
         codebook=codebook is not None,
         static=fields.get("static", False),
     )
-    settled = weight_format(checked)
+    settled, block = weight_format(checked), fields.get("scale_block")
     return replace(
         settled,
         offset=settled.offset and codebook != "group",
         scale_dtype=_dtype_named(fields["scale_dtype"], SCALE_DTYPES),
         codebook=codebook,
         rotation=Rotation(*fields["rotation"]) if "rotation" in fields else None,
-        factor_dtype=_dtype_named(fields.get("factor_dtype", "bfloat16"), SCALE_DTYPES),
+        factor_dtype=_dtype_named(fields.get("factor_dtype", "bfloat16"), FACTOR_DTYPES),
         bounded=bool(fields.get("bounded")),
         column_scales=bool(fields.get("column_scales")),
+        scale_block=None if block is None else ScaleBlock(*block, offset=settled.offset),
+        permuted=bool(fields.get("permuted")),
     )
 
 
@@ -170,7 +176,7 @@ def _as_bytes(array: Tensor) -> Tensor:
 def _arrays(header: Header) -> dict[str, Extra]:
     """What follows the codes, for the whole stack."""
     format, (*stack, rows, columns) = header.format, header.shape
-    scaling = Extra((rows, format.groups(columns), format.parts), format.scale_dtype)
+    scaling = Extra((rows, format.records(columns), format.parts), format.part_dtype)
     arrays = {"scaling": scaling, **format.extras(rows, columns)}
     return {name: Extra((*stack, *shape), dtype) for name, (shape, dtype) in arrays.items()}
 
@@ -238,8 +244,8 @@ def decoded(header: Header, stream: Tensor, arrays: dict[str, Tensor]) -> Coded:
 
 def require_sound(coded: Coded) -> Coded:
     """Refuse numbers from a file that no fit could have made: kernels assume there are none."""
-    number = coded.format.number
-    if not all(array.isfinite().all() for array in (coded.scaling, *coded.extras.values())):
+    number, scaling = coded.format.number, coded.format.group_scaling(coded.scaling)
+    if not all(array.isfinite().all() for array in (scaling, *coded.extras.values())):
         raise ValueError("the weight's scales are damaged: some are NaN or infinite")
     if math.isnan(number.levels.max()) and number.decode(coded.codes).isnan().any():
         raise ValueError("the weight's codes are damaged: some are NaN or infinite")
@@ -248,6 +254,10 @@ def require_sound(coded: Coded) -> Coded:
     ramps = coded.extras.get("ramps")
     if ramps is not None and ramp_levels(ramps, number.bits).abs().max() > LARGEST_LEVEL:
         raise ValueError(f"the weight's codebook is damaged: a level is past {LARGEST_LEVEL}")
+    if (order := coded.extras.get("permutation")) is not None:
+        columns = torch.arange(order.shape[-1], device=order.device)
+        if (order.sort().values != columns).any():
+            raise ValueError("the weight's permutation is damaged: it leaves out a column")
     return coded
 
 

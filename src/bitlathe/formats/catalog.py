@@ -16,6 +16,8 @@ _NORMAL_FLOATS = (
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+# The levels of GGUF's IQ4_NL and IQ4_XS. They are integers, so byte products take them exactly.
+_UNEVEN_BYTES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def _minifloat(bits: int, exponent: int, *, signed: bool) -> Float:
@@ -36,6 +38,7 @@ _ROWS: tuple[Number, ...] = (
     FLOAT16,
     BFLOAT16,
     Table("nf4", 4, _NORMAL_FLOATS),
+    Table("iq4_nl", 4, _UNEVEN_BYTES),
     *(
         _minifloat(bits, exponent, signed=signed)
         for signed in (True, False)
@@ -58,7 +61,7 @@ ALIASES = {
 
 _NAMED = {**NUMBERS, **{alias: NUMBERS[name] for alias, name in ALIASES.items()}}
 _LISTING = (
-    "int2 to int16, uint1 to uint16, nf4, fp2 to fp16, ufp1 to ufp16, bf16, "
+    "int2 to int16, uint1 to uint16, nf4, iq4_nl, fp2 to fp16, ufp1 to ufp16, bf16, "
     "or a float by its full name, such as float8_e5m2 or float6_e2m3fn"
 )
 

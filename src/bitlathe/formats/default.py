@@ -1,4 +1,4 @@
-"""What plain `int8` means for a weight, by its shape and by what it multiplies.
+"""What plain `int8` or `int4` means for a weight, by its shape and by what it multiplies.
 
 `fit/priors.py` adds what only the weight's values can tell. docs/schemes.md gives the reasons.
 """
@@ -11,12 +11,17 @@ import torch
 
 from bitlathe.formats.catalog import number_named
 from bitlathe.formats.rotation import USUAL_RUN, Rotation
+from bitlathe.formats.scale_blocks import MOST_GROUPS, SLOT_BITS, ScaleBlock
 from bitlathe.formats.weights import WeightFormat
 
 # The narrow layers at the start of an image network cause most of its error and hold few of its
 # weights. So a filter of at most this many weights gets this number format.
 _SMALL_FILTERS = {1 << 14: "int12", 1 << 16: "int10"}
 _FEWEST_CHANNELS = 16  # an input with fewer is taken for the picture itself
+
+SUBSCALE_BITS = 6
+_FEWEST_GROUPS = 4  # in a row; with fewer, a scale block saves little
+_USUAL_GROUPS = 8  # in a scale block
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,24 @@ def default_format(int8: WeightFormat, shape: tuple[int, ...], use: Use) -> Weig
         return int8
     # Activations get a scale for each run, so the weights can have one at almost no cost.
     return replace(int8, rotation=rotation, group=USUAL_RUN, scale_dtype=torch.bfloat16)
+
+
+def with_subscales(narrow: WeightFormat, columns: int) -> WeightFormat:
+    """With the shortest scale blocks that take at most 16 bits for each group, or else the least.
+
+    An outlier coarsens the subscales of its whole block, so short ones are safer. A row's last
+    block may be partly empty, which longer ones can avoid: 18 groups make two blocks of 9.
+    """
+    groups = narrow.records(columns)
+    if groups < _FEWEST_GROUPS:
+        return narrow
+    lengths = range(min(groups, _USUAL_GROUPS), min(groups, MOST_GROUPS) + 1)
+    blocks = (ScaleBlock("subscales", length, SUBSCALE_BITS) for length in lengths)
+
+    def bits(block: ScaleBlock) -> int:
+        return SLOT_BITS * max(-(-groups // block.groups) * block.slots, groups)
+
+    return replace(narrow, scale_block=min(blocks, key=bits))
 
 
 def meets_rows(use: Use) -> bool:

@@ -11,7 +11,7 @@ Codes are split into *planes* of 8, 4, 2 and 1 bits, lowest first. A byte of a p
 plane of several quads, lowest bits first, so a block has exactly as many lines as a code has bits.
 
     codes    [panel][block][line][16 rows][4 columns]    uint8
-    scaling  [panel][group][part][16 rows]               the format's scale_dtype
+    scaling  [panel][record][part][16 rows]              the format's part_dtype
     extras   as the format lists them for the padded matrix, each in whole lines
 
 The matrices of a stack (experts, convolution groups) follow one another, each with every section.
@@ -97,9 +97,9 @@ class Panels:
         return -(-self.columns // BLOCK)
 
     @cached_property
-    def groups(self) -> int:
+    def records(self) -> int:
         """Counted over the padding too, so that a kernel may look up any column's scale."""
-        return self.format.groups(self.blocks * BLOCK)
+        return self.format.records(self.blocks * BLOCK)
 
     @cached_property
     def code_bytes(self) -> int:
@@ -108,8 +108,8 @@ class Panels:
 
     @cached_property
     def extras_start(self) -> int:
-        floats = self.panels * self.groups * self.format.parts * PANEL
-        return self.code_bytes + floats * self.format.scale_dtype.itemsize
+        parts = self.panels * self.records * self.format.parts * PANEL
+        return self.code_bytes + parts * self.format.part_dtype.itemsize
 
     @cached_property
     def extras(self) -> dict[str, Extra]:
@@ -139,8 +139,8 @@ class Panels:
         for band, own in zip(codes.split(step * PANEL, 1), lines.split(step, 1), strict=True):
             self._pack_rows(band, own)
 
-        spare_groups = self.groups - coded.scaling.shape[-2]
-        padded = pad(coded.scaling, (0, 0, 0, spare_groups, 0, spare_rows))
+        spare_records = self.records - coded.scaling.shape[-2]
+        padded = pad(coded.scaling, (0, 0, 0, spare_records, 0, spare_rows))
         scaling.copy_(padded.reshape(scaling.shape))
         for name, extra in self.extras_in(buffer).items():
             extra.copy_(coded.extras[name])
@@ -198,7 +198,7 @@ class Panels:
                 quads[..., turn::sharing] = own >> turn * plane.width
             codes |= (quads.view(torch.uint8) & plane.mask).to(number.code_dtype) << plane.low
         codes = codes.view(-1, self.blocks * BLOCK)[:, : self.columns]
-        return codes, scaling.flatten(0, 2)[:, : self.format.groups(self.columns)]
+        return codes, scaling.flatten(0, 2)[:, : self.format.records(self.columns)]
 
     def _sections(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the codes and the scaling, each indexed `[matrix, panel, row, ...]`."""
@@ -206,6 +206,6 @@ class Panels:
         matrices = buffer.view(self.matrices, self.matrix_bytes)
         lines = matrices[:, : self.code_bytes].view(torch.int32)  # a lane moves as one
         lines = lines.view(*outer, self.blocks, format.number.bits, PANEL)
-        scaling = matrices[:, self.code_bytes : self.extras_start].view(format.scale_dtype)
-        scaling = scaling.view(*outer, self.groups, format.parts, PANEL)
+        scaling = matrices[:, self.code_bytes : self.extras_start].view(format.part_dtype)
+        scaling = scaling.view(*outer, self.records, format.parts, PANEL)
         return lines.movedim(4, 2), scaling.movedim(4, 2)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from bitlathe.formats.catalog import number_named
-from bitlathe.formats.default import ROWS, Use, default_format
+from bitlathe.formats.default import ROWS, Use, default_format, with_subscales
 from bitlathe.formats.names import look_up
 from bitlathe.formats.numbers import Integer
 from bitlathe.formats.rotation import Rotation
@@ -30,7 +30,8 @@ class Scheme:
             `"bf16"`, `"dequantize"`, or `"auto"` for the fastest one on this processor that is safe
             against activation outliers.
         group_size: How many weights of a row share a scale: a number, `"row"` or `"tensor"`.
-            `"auto"` is 32 under 8 bits and `"row"` otherwise.
+            `"auto"` is 32 under 8 bits and `"row"` otherwise. For `int2` to `int7` it also
+            stores scales and offsets in 6 bits each, unless `offset` is named.
         offset: Whether a float is added after scaling. `"auto"` adds one to integers under 8 bits.
             Unsigned formats always have one.
         svd_rank: Keep this many of the weight's strongest directions in bfloat16, and quantize
@@ -65,6 +66,13 @@ class Scheme:
     @property
     def _is_default(self) -> bool:
         return self == _DEFAULT
+
+    @property
+    def _has_usual_scaling(self) -> bool:
+        """Whether it is of signed integers, and leaves their scales and offsets to bitlathe."""
+        number = number_named(self.weights)
+        is_signed = isinstance(number, Integer) and number.signed and not self.codebook
+        return is_signed and self.group_size == self.offset == "auto"
 
     def _is_met_by(self, stored: "Scheme") -> bool:
         """Whether a weight made by `stored` is as asked. In version 1, `hadamard` was False."""
@@ -139,4 +147,6 @@ def weight_format(
     )
     if shape and scheme._is_default:
         return default_format(format, shape, use)
+    if shape and narrow and scheme._has_usual_scaling:
+        format = with_subscales(format, shape[-1])
     return replace(format, bounded=use.is_dense_filter and format.may_be_bounded)

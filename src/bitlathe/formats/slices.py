@@ -12,8 +12,12 @@ from bitlathe.formats.weights import Coded, WeightFormat
 
 
 def covering_columns(format: WeightFormat, wanted: range, columns: int) -> range:
-    """`wanted`, widened to whole groups, rotated runs and blocks, none of which can be cut."""
-    unit = math.lcm(BLOCK, format.group or 1, format.rotation.run if format.rotation else 1)
+    """`wanted`, widened to whole records, rotated runs and blocks, none of which can be cut."""
+    if format.permuted and len(wanted) < columns:
+        raise ValueError("its inputs are permuted, so they cannot be divided among ranks")
+    unit = math.lcm(
+        BLOCK, format.record_columns or 1, format.rotation.run if format.rotation else 1
+    )
     start, stop = wanted.start - wanted.start % unit, wanted.stop + -wanted.stop % unit
     if format.rotation:  # a last run that overlaps the one before ties the two together
         tied = format.rotation.spans(columns)[1:]
@@ -29,9 +33,11 @@ def read_slice(data: Tensor, rows: range, columns: range) -> tuple[Header, Coded
     columns = covering_columns(format, columns, header.shape[-1])
 
     def of(name: str, array: Tensor) -> Tensor:
-        groups = range(columns.start // (format.group or 2**31), format.groups(columns.stop))
+        records = range(
+            columns.start // (format.record_columns or 2**31), format.records(columns.stop)
+        )
         spans: dict[str, tuple[range | None, ...]]
-        spans = {"scaling": (rows, groups), "down": (None, columns), "up": (None, rows)}
+        spans = {"scaling": (rows, records), "down": (None, columns), "up": (None, rows)}
         spans["column_scales"] = (columns,)
         return array[tuple(map(_as_slice, spans.get(name, ())))]
 

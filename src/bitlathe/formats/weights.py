@@ -14,9 +14,12 @@ from bitlathe.formats.names import dtype_name
 from bitlathe.formats.numbers import Integer, Number
 from bitlathe.formats.rotation import Rotation
 from bitlathe.formats.routes import Route
+from bitlathe.formats.scale_blocks import SLOT, ScaleBlock
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-SCALE_DTYPES = (torch.float32, torch.bfloat16)
+FACTOR_DTYPES = (torch.float32, torch.bfloat16)
+POWER_OF_TWO = torch.float8_e8m0fnu  # the byte e stands for 2**(e - 127)
+SCALE_DTYPES = (*FACTOR_DTYPES, torch.float16, POWER_OF_TWO)
 
 
 class Extra(NamedTuple):
@@ -31,7 +34,7 @@ class WeightFormat:
     """A weight is `level * scale + offset`, with a scale for each group of a row.
 
     To that matrix any low-rank term `up.T @ down` is added. Then any rotation is undone, and
-    each column is multiplied by its own scale, if it has one.
+    each column is multiplied by its own scale, if it has one. Last, any permutation is undone.
     """
 
     number: Number
@@ -46,6 +49,17 @@ class WeightFormat:
     static: bool = False  # whether calibration has fixed the range of the (rotated) inputs
     bounded: bool = False  # as `bounded.py` describes
     column_scales: bool = False  # the activations are multiplied by them, before any rotation
+    scale_block: ScaleBlock | None = None  # in place of floats for each group
+    permuted: bool = False  # column j meets input `permutation[j]`, so that groups are contiguous
+
+    def __post_init__(self) -> None:
+        block, is_power = self.scale_block, self.scale_dtype == POWER_OF_TWO
+        needs_groups = block is not None or is_power
+        suits = block is None or (block.offset == self.offset and self.scale_dtype.itemsize == 2)
+        if not suits or (needs_groups and (self.group is None or self.codebook == "group")):
+            raise ValueError(f"no weight is {self}")
+        if is_power and self.offset:
+            raise ValueError("an offset cannot be a power of two")
 
     @cached_property
     def grid(self) -> Number:
@@ -80,12 +94,12 @@ class WeightFormat:
 
     @property
     def is_refined(self) -> bool:
-        return self.rotation is not None or self.rank > 0 or self.column_scales
+        return self.rotation is not None or self.rank > 0 or self.column_scales or self.permuted
 
     @property
     def shapes_its_inputs(self) -> bool:
         """Whether rounding a row takes numbers from the weight, so no other layer can share it."""
-        return self.rank > 0 or self.column_scales or self.static
+        return self.rank > 0 or self.column_scales or self.permuted or self.static
 
     @property
     def is_byte_wide(self) -> bool:
@@ -108,11 +122,31 @@ class WeightFormat:
 
     @property
     def parts(self) -> int:
-        """Floats stored for each group."""
+        """Numbers in each record of the scaling."""
+        if self.scale_block:
+            return self.scale_block.slots
         return 1 << self.number.bits if self.codebook == "group" else 1 + self.offset
 
-    def groups(self, columns: int) -> int:
-        return 1 if self.group is None else -(-columns // self.group)
+    @property
+    def part_dtype(self) -> torch.dtype:
+        """Of those numbers as they are stored."""
+        if self.scale_block:
+            return SLOT
+        return torch.uint8 if self.scale_dtype == POWER_OF_TWO else self.scale_dtype
+
+    @property
+    def record_columns(self) -> int | None:
+        """A *record* of the scaling serves one group, or the groups of one scale block."""
+        return self.group and self.group * (self.scale_block.groups if self.scale_block else 1)
+
+    def records(self, columns: int) -> int:
+        return -(-columns // (self.record_columns or columns))
+
+    def group_scaling(self, records: Tensor) -> Tensor:
+        """From `[..., records, parts]` as stored to each group's own numbers, in float32."""
+        if self.scale_block:
+            return self.scale_block.unpack(records, self.scale_dtype)
+        return records.view(self.scale_dtype).float()
 
     def extras(self, rows: int, columns: int) -> dict[str, Extra]:
         """Those that a matrix of this size has, in the order in which they are stored."""
@@ -126,16 +160,21 @@ class WeightFormat:
             extras["up"] = Extra((self.rank, rows), self.factor_dtype)
         if self.column_scales:
             extras["column_scales"] = Extra((columns,), torch.bfloat16)
+        if self.permuted:
+            extras["permutation"] = Extra((columns,), torch.int32)
         return extras
 
     def __str__(self) -> str:
         span = "per row" if self.group is None else f"in groups of {self.group}"
         wide = self.group is not None and self.scale_dtype == torch.float32
+        block = self.scale_block
         refinements = {
+            f"{block and block.bits}-bit {block and block.kind.replace('_', ' ')}": block,
             "codebook" if self.codebook == "matrix" else "a codebook each": self.codebook,
             f"Hadamard {self.rotation and self.rotation.run}": self.rotation,
             f"rank {self.rank}": self.rank,
             "column scales": self.column_scales,
+            "permuted": self.permuted,
             "static": self.static,
             "bounded": self.bounded,
         }
@@ -147,13 +186,23 @@ class WeightFormat:
         )
 
 
+def permuted(x: Tensor, permutation: Tensor) -> Tensor:
+    """The inputs in the order of a weight's columns. No index leaves the row, whatever it is."""
+    return x.index_select(-1, permutation.clamp(0, x.shape[-1] - 1))
+
+
+def unpermuted(values: Tensor, permutation: Tensor) -> Tensor:
+    """Stored columns `[..., rows, columns]` in the order of the inputs."""
+    return values.gather(-1, permutation.argsort()[..., None, :].expand_as(values))
+
+
 @dataclass(frozen=True)
 class Coded:
     """Matrices of codes with their scales, unpacked: what `fit` makes and layouts pack."""
 
     format: WeightFormat
     codes: Tensor  # the number's code_dtype [..., rows, columns]
-    scaling: Tensor  # scale_dtype [..., rows, groups, parts]: the scale, then any offset
+    scaling: Tensor  # part_dtype [..., rows, records, parts]; mostly the scale, then any offset
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # each [..., *its shape]
 
     def values(self) -> Tensor:
@@ -165,13 +214,15 @@ class Coded:
             values = self.format.rotation.apply(values, inverse=True)
         if self.format.column_scales:
             values *= self.extras["column_scales"][..., None, :]
+        if self.format.permuted:
+            values = unpermuted(values, self.extras["permutation"])
         return values
 
     def scaled_levels(self, route: Route | None = None) -> Tensor:
         """What the codes and scaling alone stand for, or what a route takes them for."""
         if route and self.format.is_rounded_by(route):
             return self.scaled_levels().bfloat16().float()
-        format, codes, scaling = self.format, self.codes, self.scaling.float()
+        format, codes, scaling = self.format, self.codes, self.format.group_scaling(self.scaling)
         group_of = torch.arange(codes.shape[-1], device=codes.device) // (format.group or 2**31)
         if format.codebook == "group":
             return scaling.flatten(-2).gather(-1, group_of * format.parts + codes)

@@ -26,6 +26,7 @@ from bitlathe.kernels.cpu.refinements import (
     BlockReader,
     Chunk,
     column_scaled,
+    permuted,
     project,
     rotated_chunks,
 )
@@ -40,6 +41,8 @@ def row_stride(arithmetic: Arithmetic, padded_columns: Size) -> Size:
     size = padded_columns * arithmetic.product.activation.size + notes
     size += arithmetic.weights.rank * F32.size
     if arithmetic.weights.is_refined and arithmetic.route.has_row_scale:
+        size += padded_columns * F32.size
+    if arithmetic.weights.permuted:
         size += padded_columns * F32.size
     return ((size + (ALIGNMENT - 1)) & -ALIGNMENT) | ALIGNMENT
 
@@ -65,8 +68,12 @@ class EncodedRows:
     def projection(self) -> Pointer:
         return self.note(self.padded_columns) + NOTE_FLOATS
 
-    def floats(self) -> Pointer:
+    def unpermuted(self) -> Pointer:
+        """For weights with a permutation: the row as it came, from which its inputs are picked."""
         return self.projection() + self.arithmetic.weights.rank
+
+    def floats(self) -> Pointer:
+        return self.unpermuted() + self.padded_columns * int(self.arithmetic.weights.permuted)
 
 
 def read_blocks(row: Pointer, columns: Value) -> BlockReader:
@@ -100,6 +107,8 @@ def _refined(
     v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix
 ) -> Iterator[Chunk]:
     """Loop over the scaled and rotated row, in chunks of whole groups, and project each."""
+    if weights.format.permuted:
+        read = permuted(v, read, weights, row.unpermuted())
 
     def scaled(column: Value) -> Value:
         return column_scaled(weights, column, read(column))

@@ -9,10 +9,11 @@ from typing import Any
 from bitlathe.formats.codebook import RAMPS
 from bitlathe.formats.image import Image
 from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD, QUADS, extra_offset, planes
-from bitlathe.formats.weights import WeightFormat
+from bitlathe.formats.scale_blocks import SLOT_BITS, ScaleBlock
+from bitlathe.formats.weights import POWER_OF_TWO, WeightFormat
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div, round_up
-from bitlathe.jit.types import F32, TYPE_OF, U8, U32
+from bitlathe.jit.types import F32, I32, TYPE_OF, U8, U16, U32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.levels import Quad
 
@@ -37,7 +38,7 @@ class Strip:
     format: WeightFormat
     lanes: int
     lines: Pointer
-    floats: Pointer
+    records: Pointer  # of the scaling
     ramps: Value | None
 
     def block(self, column: Value) -> Pointer:
@@ -56,13 +57,21 @@ class Strip:
         )
 
     def scaling(self, column: Value) -> Scaling:
-        floats = self._group(column)
-        offset = (floats + PANEL).load(self.lanes).to(F32) if self.format.offset else None
-        return Scaling(floats.load(self.lanes).to(F32), offset)
+        record, block = self._record(column), self.format.scale_block
+        if block is None:
+            offset = self._float(record, 1) if self.format.offset else None
+            return Scaling(self._float(record, 0), offset)
+        index = column.to(U32) // (self.format.group or 1) % block.groups
+        first, *second = self._small_integers(record, index, block)
+        if block.has_zero_points:
+            scale = self._float(record, block.first_float + index)
+            return Scaling(scale, -scale * first)
+        offset = self._float(record, block.first_float + 1) * second[0] if second else None
+        return Scaling(self._float(record, block.first_float) * first, offset)
 
     def own_levels(self, column: Value, codes: Value) -> Value:
         """The weights for a column's I32 codes, where each group has its own codebook."""
-        levels, places = self._group(column), codes * PANEL
+        levels, places = self._record(column), codes * PANEL
         found = [(levels + lane + places[lane]).load() for lane in range(self.lanes)]
         return column.builder.join(found).to(F32)
 
@@ -86,9 +95,28 @@ class Strip:
                 parts.append(moved & (plane.mask << low) * 0x01010101)
         return reduce(or_, parts)
 
-    def _group(self, column: Value) -> Pointer:
-        group = 0 if self.format.group is None else column.to(U32) // self.format.group
-        return self.floats + group * (self.format.parts * PANEL)
+    def _record(self, column: Value) -> Pointer:
+        size = self.format.record_columns
+        record = 0 if size is None else column.to(U32) // size
+        return self.records + record * (self.format.parts * PANEL)
+
+    def _float(self, record: Pointer, part: Index) -> Value:
+        place = record + part * PANEL
+        if self.format.scale_dtype != POWER_OF_TWO:
+            return place.view(TYPE_OF[self.format.scale_dtype]).load(self.lanes).to(F32)
+        # The byte is a float32's exponent field, except that 0 means a subnormal, 2**-127.
+        return place.builder.maximum(place.load(self.lanes).to(U32) << 23, 1 << 22).view(F32)
+
+    def _small_integers(self, record: Pointer, index: Value, block: ScaleBlock) -> list[Value]:
+        """Those in the field of that group of a scale block, as F32."""
+        start = index * block.field_bits
+        slots = record.view(U16) + start // SLOT_BITS * PANEL
+        field = slots.load(self.lanes).to(U32)
+        if SLOT_BITS % block.field_bits:  # it may run on into the next slot
+            field |= (slots + PANEL).load(self.lanes).to(U32) << SLOT_BITS
+        field >>= start % SLOT_BITS
+        integers = (field >> n * block.bits & (1 << block.bits) - 1 for n in range(block.integers))
+        return [(integer.view(I32) - block.bias).to(F32) for integer in integers]
 
 
 @dataclass(frozen=True)
@@ -132,10 +160,10 @@ class PackedMatrix:
         ]
 
     def _scaling(self, panel: Value) -> Pointer:
-        format, size = self.format, self.format.group
-        groups = 1 if size is None else ceil_div(self.padded_columns, size)
-        floats = (self.start + self.panels * self.panel_bytes).view(TYPE_OF[format.scale_dtype])
-        return floats + panel * groups * (format.parts * PANEL)
+        format, size = self.format, self.format.record_columns
+        records = 1 if size is None else ceil_div(self.padded_columns, size)
+        first = (self.start + self.panels * self.panel_bytes).view(TYPE_OF[format.part_dtype])
+        return first + panel * records * (format.parts * PANEL)
 
 
 class Block:

@@ -11,8 +11,8 @@ from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.targets import Target
-from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8
-from bitlathe.jit.values import Value
+from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8, U32
+from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip, uniform_columns
 from bitlathe.kernels.cpu.refinements import column_scaled, low_rank_block, rotated_chunks
 from bitlathe.kernels.problems.linear import LookupKernel, LookupProblem
@@ -69,7 +69,19 @@ def generate(problem: LookupProblem, v: Builder) -> None:
         for column, weights in decode_row(v, matrix, picked.value % rows):
             if type != F32:  # a grid may reach just past the largest half; no weight is infinite
                 weights = v.minimum(v.maximum(weights, -largest), largest)
-            (out + index * columns + column).store(weights.to(type), count=columns - column)
+            _store(v, matrix, out + index * columns, column, weights.to(type))
+
+
+def _store(v: Builder, matrix: PackedMatrix, row: Pointer, column: Value, weights: Value) -> None:
+    count = matrix.columns - column
+    if not matrix.format.permuted:
+        (row + column).store(weights, count=count)
+        return
+    block, order = v.stack(weights.type, BLOCK), matrix.extra("permutation").view(U32) + column
+    block.store(weights)
+    with v.loop(v.minimum(count, BLOCK)) as within:
+        index = v.minimum((order + within).load().to(I64), matrix.columns - 1)  # never off the row
+        (row + index).store((block + within).load())
 
 
 def build(target: Target, problem: LookupProblem) -> LookupKernel:

@@ -1,4 +1,4 @@
-"""Column scales, rotation and the low-rank term, around a matmul and within a lookup."""
+"""Permutation, column scales, rotation and the low-rank term, around a matmul or a lookup."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from bitlathe.formats.panels import BLOCK, PANEL
 from bitlathe.formats.rotation import Rotation
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import round_up
-from bitlathe.jit.types import F32
+from bitlathe.jit.types import F32, I64, U32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix
 
@@ -109,6 +109,26 @@ def rotated_chunks(
                 rotate(v, rotation, floats + start, inverse=inverse)
         yield Chunk(floats, first, first + round_up(length, BLOCK))
         done.value = first + length
+
+
+def permuted(v: Builder, read: BlockReader, weights: PackedMatrix, floats: Pointer) -> BlockReader:
+    """Read the row in the order of the weight's columns. `floats` has room for all of it."""
+    with v.loop(0, weights.padded_columns, BLOCK) as column:
+        (floats + column).store(read(column))
+    order, last, block = (
+        weights.extra("permutation").view(U32),
+        weights.columns - 1,
+        v.stack(F32, BLOCK),
+    )
+
+    def picked(column: Value) -> Value:
+        block.store(v.constant(0, F32, BLOCK))
+        with v.loop(v.minimum(weights.columns - column, BLOCK)) as within:
+            index = (order + (column + within)).load().to(I64)
+            (block + within).store((floats + v.minimum(index, last)).load())  # never off the row
+        return block.load(BLOCK)
+
+    return picked
 
 
 def column_scaled(weights: PackedMatrix, column: Value, block: Value) -> Value:

@@ -15,6 +15,8 @@ from bitlathe.formats.weights import WeightFormat
 
 TYPE_OF = {
     torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
+    torch.int16: tl.int16,
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
@@ -32,10 +34,11 @@ class Coding:
     bits: int
     plane_lows: tuple[int, ...]
     plane_widths: tuple[int, ...]
-    scale_type: tl.dtype
+    scale_type: tl.dtype  # uint8 for a power of two
+    part_type: tl.dtype
     offset: bool
     parts: int
-    groups: int  # of a row
+    records: int  # of a row
     group: int
     run: int  # columns of a block that are sure to share a scale
     unit: float  # levels are rounded to multiples of this, unless it is 0
@@ -47,6 +50,13 @@ class Coding:
     verbatim: bool = False  # the codes are the operand's own bits
     entries: tuple[float, ...] = ()
     step_bits: int = 0
+    # These describe any scale block.
+    block_kind: str = ""
+    block_groups: int = 1
+    integer_bits: int = 0
+    field_bits: int = 0
+    bias: int = 0
+    first_float: int = 0
 
 
 @cache
@@ -71,6 +81,10 @@ def coding_of(
     else:
         assert isinstance(number, Table)
         levels = {"kind": "table", "entries": number.entries}
+    if block := format.scale_block:
+        levels |= {"block_kind": block.kind, "block_groups": block.groups, "bias": block.bias}
+        levels |= {"integer_bits": block.bits, "field_bits": block.field_bits}
+        levels |= {"first_float": block.first_float}
     return Coding(
         TYPE_OF[operand],
         scaled,
@@ -78,10 +92,11 @@ def coding_of(
         number.bits,
         tuple(plane.low for plane in planes(number.bits)),
         tuple(plane.width for plane in planes(number.bits)),
-        TYPE_OF[format.scale_dtype],
+        TYPE_OF[format.scale_dtype if block else format.part_dtype],
+        TYPE_OF[format.part_dtype],
         format.offset,
         format.parts,
-        format.groups(columns),
+        format.records(columns),
         format.group or columns,
         math.gcd(format.group or BLOCK, BLOCK),
         image.unit if image and not image.exact else 0.0,

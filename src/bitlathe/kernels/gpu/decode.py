@@ -45,9 +45,50 @@ def first_words(matrix: tl.tuple, rows: tl.tensor, W: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def first_scales(matrix: tl.tuple, rows: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """Where each row's scaling starts. The next part is `PANEL` floats on."""
-    panel = (rows // PANEL).to(tl.int64) * (W.groups * W.parts * PANEL)
-    return (matrix[0] + matrix[1]).to(tl.pointer_type(W.scale_type)) + panel + rows % PANEL
+    """Where each row's scaling starts. The next part is `PANEL` numbers on."""
+    panel = (rows // PANEL).to(tl.int64) * (W.records * W.parts * PANEL)
+    return (matrix[0] + matrix[1]).to(tl.pointer_type(W.part_type)) + panel + rows % PANEL
+
+
+@triton.jit
+def record_at(scaling: tl.tensor, columns: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    return scaling + (columns // (W.group * W.block_groups)).to(tl.int64) * (W.parts * PANEL)
+
+
+@triton.jit
+def scaling_at(
+    scaling: tl.tensor, columns: tl.tensor, readable: tl.tensor, W: tl.constexpr
+) -> tl.tuple:
+    """These columns' scales and offsets in float32. Without offsets the second means nothing."""
+    record = record_at(scaling, columns, W)
+    if W.block_kind == "":
+        scales = _float(record, readable, W)
+        offsets = _float(record + PANEL, readable, W) if W.offset else scales
+    else:  # as `formats/scale_blocks.py` draws it
+        index = columns // W.group % W.block_groups
+        slots = record + index * W.field_bits // 16 * PANEL
+        low, high = tl.load(slots, readable, 0), tl.load(slots + PANEL, readable, 0)
+        field = (low.to(tl.int32) & 0xFFFF | high.to(tl.int32) << 16) >> index * W.field_bits % 16
+        first = ((field & (1 << W.integer_bits) - 1) - W.bias).to(tl.float32)
+        floats = record + W.first_float * PANEL
+        if W.block_kind == "zero_points":
+            scales = _float(floats + index * PANEL, readable, W)
+            offsets = -scales * first
+        else:
+            scales = _float(floats, readable, W) * first
+            second = (field >> W.integer_bits & (1 << W.integer_bits) - 1).to(tl.float32)
+            offsets = _float(floats + PANEL, readable, W) * second if W.offset else scales
+    return scales, offsets
+
+
+@triton.jit
+def _float(parts: tl.tensor, readable: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    values = tl.load(parts.to(tl.pointer_type(W.scale_type)), readable, 0.0)
+    if W.scale_type == tl.uint8:  # a float32's exponent field, except that 0 means 2**-127
+        floats = tl.maximum(values.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        floats = values.to(tl.float32)
+    return floats
 
 
 @triton.jit
@@ -181,30 +222,28 @@ def decode_tile(
             codes = _bytes(quads)
             if W.bits > 8:
                 codes |= _bytes(_quads(lanes, inside, first, BLOCKS, 1, W)) << 8
-            own, readable = _groups(scaling, inside, first, BLOCKS, 1, W)
-            levels = levels_of(codes, matrix, own, readable, W)
+            columns, readable = _runs(inside, first, BLOCKS, 1, W)
+            levels = levels_of(codes, matrix, record_at(scaling, columns, W), readable, W)
         if W.scaled and W.kind != "group":
-            scaling, readable = _groups(scaling, inside, first, BLOCKS, W.run, W)
-            scales = _repeated(tl.load(scaling, readable, 0.0).to(tl.float32), W.run)
+            starts, present = _runs(inside, first, BLOCKS, W.run, W)
+            scales, offsets = scaling_at(scaling, starts, present, W)
             if W.offset:
-                offsets = tl.load(scaling + PANEL, readable, 0.0).to(tl.float32)
-                levels = levels * scales + _repeated(offsets, W.run)
+                levels = levels * _repeated(scales, W.run) + _repeated(offsets, W.run)
             else:
-                levels *= scales
+                levels *= _repeated(scales, W.run)
         tile = levels.to(W.operand)
     return tile
 
 
 @triton.jit
-def _groups(
-    scaling: tl.tensor,
+def _runs(
     inside: tl.tensor,
     first: tl.tensor,
     BLOCKS: tl.constexpr,
     RUN: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tuple:
-    """The scaling of each run of columns in a tile, and where it may be read."""
+    """The first column of each run in a tile, and where its scaling may be read."""
     columns = first * BLOCK + tl.arange(0, BLOCKS * BLOCK // RUN)[None, :] * RUN
     readable = _within(inside, columns // BLOCK, BLOCKS, W)
-    return scaling + (columns // W.group).to(tl.int64) * (W.parts * PANEL), readable
+    return columns, readable

@@ -12,6 +12,7 @@ from triton import cdiv
 
 from bitlathe.formats.panels import BLOCK, PANEL, Panels
 from bitlathe.formats.routes import Route
+from bitlathe.formats.weights import permuted
 from bitlathe.kernels.gpu import matmul, slabs, tiling
 from bitlathe.kernels.gpu.activations import encode, rotate
 from bitlathe.kernels.gpu.coding import Coding, coding_of
@@ -62,6 +63,8 @@ class Linear:
     ) -> None:
         """For as many outputs as `out` has, from output `first`."""
         layout, format, (rows, outputs) = self.layout, self.layout.format, out.shape
+        if format.permuted:
+            x = permuted(x, layout.extras_in(buffer)["permutation"])
         if format.column_scales:
             x = x * layout.extras_in(buffer)["column_scales"].float()
         if format.rotation:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bitlathe.formats.panels import Panels
+from bitlathe.formats.weights import unpermuted
 from bitlathe.kernels.gpu.activations import rotate
 from bitlathe.kernels.gpu.coding import Coding, coding_of
 from bitlathe.kernels.gpu.decode import BLOCK, Matrix, decode_tile, matrix_of
@@ -83,6 +84,8 @@ def _look_up(layout: Panels, buffer: Tensor, indices: Tensor | None, out: Tensor
         values = rotate(values, format.rotation, inverse=True) if format.rotation else values
         if format.column_scales:
             values *= layout.extras_in(buffer)["column_scales"]
+        if format.permuted:
+            values = unpermuted(values, layout.extras_in(buffer)["permutation"])
         out.copy_(values.clamp_(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max))
 
 

@@ -19,6 +19,8 @@ from bitlathe.kernels.gpu.decode import (
     first_words,
     integer_at,
     levels_of,
+    record_at,
+    scaling_at,
 )
 
 
@@ -77,7 +79,7 @@ def one_row(
             low, high = _quad(lines, inside, index, 0, W), _quad(lines, inside, index, 1, W)
             for byte in tl.static_range(QUAD):
                 run = blocks * BLOCK + (index * QUAD + byte) // W.run * W.run
-                group = scaling + (run // W.group).to(tl.int64) * (W.parts * PANEL)
+                group = record_at(scaling, run, W)
                 if W.kind == "integer" and 8 % W.bits == 0:  # one plane: no need to merge
                     words = _line(lines, inside, index * W.bits // 8)
                     levels = integer_at(words, 8 * byte + index * W.bits % 8, W.bits, matrix, W)
@@ -90,11 +92,13 @@ def one_row(
                 sums += levels * value
                 input_sums += value
                 if (index * QUAD + byte + 1) % W.run == 0:
-                    if W.kind != "group":
-                        sums *= tl.load(group, inside, 0.0).to(tl.float32)
-                    totals += sums
-                    if W.offset:
-                        totals += input_sums * tl.load(group + PANEL, inside, 0.0).to(tl.float32)
+                    if W.kind == "group":
+                        totals += sums
+                    else:
+                        scales, offsets = scaling_at(scaling, run, inside, W)
+                        totals += sums * scales
+                        if W.offset:
+                            totals += input_sums * offsets
                     sums, input_sums = tl.zeros_like(sums), tl.zeros_like(input_sums)
     results = tl.sum(totals, 0)
     if bias is not None:

@@ -50,7 +50,8 @@ def is_staged(rows: int, outputs: int, blocks: int) -> bool:
 def _steps_that_fit(coding: Coding, outputs: int, rows: int, blocks: int) -> int:
     """In shared memory, with all that a step loads."""
     looked_up = 8 * BLOCK * (coding.kind == "group")
-    scaling = BLOCK // coding.run * (1 + coding.offset) * coding.scale_type.primitive_bitwidth // 8
+    parts = 1 + coding.offset + 2 * bool(coding.block_kind)
+    scaling = BLOCK // coding.run * parts * coding.part_type.primitive_bitwidth // 8
     weights = outputs * (BLOCK * coding.bits // 8 + scaling + looked_up)
     step = blocks * (weights + rows * BLOCK * coding.operand.primitive_bitwidth // 8)
     return int(_PIPELINE_BYTES // step)

@@ -9,7 +9,7 @@ from torch.nn.functional import linear, pad
 from bitlathe.formats.panels import PANEL, Panels
 from bitlathe.formats.rotation import rotated_inputs
 from bitlathe.formats.routes import SMALLEST_PEAK, Route
-from bitlathe.formats.weights import Coded
+from bitlathe.formats.weights import Coded, permuted
 from bitlathe.kernels.problems.linear import LinearCall, LinearKernel, LinearProblem
 
 _DECODED_AT_ONCE = 1 << 22  # weights; a large layer never has a whole float copy
@@ -40,6 +40,7 @@ def multiply(x: Tensor, matrix: Coded, route: Route) -> Tensor:
     format, extras = matrix.format, matrix.extras
     if format.is_refined:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = permuted(x, extras["permutation"]) if format.permuted else x
         x = rotated_inputs(x, format.rotation, extras.get("column_scales"))
     rounded = round_activations(x, route, extras.get("input_range"))
     wide = rounded.dtype
