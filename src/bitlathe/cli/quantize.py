@@ -51,6 +51,9 @@ def run(
     _require_writable(folder)
     sample = read_sample(data, text, tokens, request)
     source = Source.find(model, trust_remote_code)
+    if source.is_imported:
+        _import(source, request, folder, as_json)
+        return
     source.require_float()
 
     with join_workers() as workers:
@@ -79,6 +82,20 @@ def run(
             output.show(f"\n{table(comparison, dtype, request.label)}")
         before, after = megabytes(float_bytes), megabytes(saved_bytes)
         output.show(f"Wrote {folder}: {after}, from {before} in {dtype}")
+
+
+def _import(source: Source, request: Request, folder: Path, as_json: bool) -> None:
+    """Write another quantizer's checkpoint in our own format, with its weights as they are."""
+    subject = request.load_quantized(source)
+    with output.step(f"Saving to {folder}"):
+        bl.save(subject.model, folder, extras=_extras(subject, source))
+    nbytes = bl.report(subject.model).nbytes
+    if as_json:
+        output.show_json(
+            {"model": source.name, "output": str(folder), "quantized": {"bytes": nbytes}}
+        )
+    else:
+        output.show(f"Wrote {folder}: {megabytes(nbytes)}, with the weights unchanged")
 
 
 def _stream(source: Source, request: Request, folder: Path, workers: Workers) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Files on the Hugging Face hub, and telling a file that is absent from a request that failed."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -7,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from bitlathe.integrations.extras import require
+from bitlathe.integrations.importers.gguf import SPLIT
 from bitlathe.models.checkpoints import folders
 from bitlathe.models.checkpoints.folders import Folder
 
 _CHECKPOINT_FILES = ["*.json", "*.safetensors", "*.py", "*.txt", "*.model", "*.jinja"]
+_GGUF_FILE = re.compile(r"(\w[\w.-]*/[\w.-]+)/(.+\.gguf)")
 
 
 def is_name(name: Folder) -> bool:
@@ -18,17 +21,39 @@ def is_name(name: Folder) -> bool:
     if not isinstance(name, str) or not name:
         return False
     path = Path(name)
+    if path.suffix == ".gguf":
+        return False
     return not (path.exists() or path.is_absolute() or name[0] in ".~" or name.count("/") > 1)
+
+
+def names_gguf_file(name: Folder) -> bool:
+    """Such as `owner/model/file.gguf`, where there is no folder `owner`."""
+    is_like = isinstance(name, str) and _GGUF_FILE.fullmatch(name)
+    return bool(is_like) and not Path(Path(name).parts[0]).exists()
 
 
 def fetch(name: Folder) -> Path:
     """The path of a checkpoint, which is downloaded if it is named on the hub."""
+    if names_gguf_file(name):
+        return _fetch_gguf(*_GGUF_FILE.fullmatch(str(name)).groups())  # type: ignore[union-attr]
     if not is_name(name):
         return Path(name)
     if not folders.quantized_by(folders.read_json(config_of(str(name)))):
         raise ValueError(f"{name} is not quantized; load it with its library, then quantize it")
     with _explaining(str(name)):
         return Path(_client().snapshot_download(name, allow_patterns=_CHECKPOINT_FILES))
+
+
+def _fetch_gguf(repository: str, file: str) -> Path:
+    """With the other files of its series, if it is split."""
+    pattern = (
+        f"{split['stem']}-*-of-{split['count']}.gguf" if (split := SPLIT.fullmatch(file)) else file
+    )
+    with _explaining(repository):
+        path = Path(_client().snapshot_download(repository, allow_patterns=[pattern]), file)
+    if not path.is_file():
+        raise FileNotFoundError(f"model not found: {repository} has no file {file}")
+    return path
 
 
 def config_of(name: str) -> Path:

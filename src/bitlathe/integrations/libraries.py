@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,10 @@ class LoadOptions:
     dtype: torch.dtype | None = None
     mesh: object = None
     trust_remote_code: bool = False
+
+    def in_float32(self) -> "LoadOptions":
+        """Unless another type was asked for. A narrower one would round `code * scale`."""
+        return replace(self, dtype=self.dtype or torch.float32)
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ def load(
 ) -> nn.Module:
     """Read a checkpoint, from a folder or by its name on the hub. The model is in eval mode.
 
-    That is enough for a model of transformers, diffusers, PEFT or sentence-transformers. SDNQ's
-    checkpoints are read too.
+    That is enough for a model of transformers, diffusers, PEFT or sentence-transformers. GGUF
+    files are read too, and checkpoints of GPTQ, AWQ, compressed-tensors, NF4, FP8 and SDNQ.
 
     Args:
         model: For any other, a model of the same architecture to load into, which is returned.

@@ -14,6 +14,7 @@ from bitlathe.compat.transformers_loading import dropped_in_silence
 from bitlathe.integrations.architectures import named_class
 from bitlathe.integrations.deferring import deferring
 from bitlathe.integrations.extras import require
+from bitlathe.integrations.importers import gguf
 from bitlathe.integrations.load import load as load_checkpoint
 from bitlathe.integrations.source import Source
 from bitlathe.jit.settings import verbose
@@ -181,6 +182,8 @@ def _load_preprocessor(transformers: Any, source: Source) -> Any:
     if source.is_folder and not any(any(folder.glob(files)) for files in _PREPROCESSOR_FILES):
         return None
     try:
+        if source.quantized_by == "gguf":
+            return gguf.tokenizer_in(folder)
         return transformers.AutoProcessor.from_pretrained(
             source.name, trust_remote_code=source.trust_remote_code
         )

@@ -41,7 +41,11 @@ class SideFiles:
         left = set()
         for name in names:
             top, _, inner = name.partition("/")
-            if _OWN_WEIGHTS.fullmatch(name) or Path(folder, name).exists():
+            if (
+                _OWN_WEIGHTS.fullmatch(name)
+                or name in folders.SETTINGS_FILES
+                or Path(folder, name).exists()
+            ):
                 continue
             if top in modules or not (inner or _ANY_WEIGHTS.fullmatch(name)):
                 if not self._copy(name, Path(folder), any_size=top in modules):
@@ -55,6 +59,8 @@ class SideFiles:
 
     def _listing(self) -> list[str] | None:
         """Hidden files are the bookkeeping of git and of downloads."""
+        if Path(self.source.name).is_file():  # a GGUF file's neighbours have nothing to do with it
+            return []
         if self.source.is_folder:
             root = Path(self.source.name)
             tops = [path for path in root.iterdir() if not path.name.startswith(".")]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bitlathe.integrations import hub
-from bitlathe.integrations.importers import TRANSLATORS
+from bitlathe.integrations.importers import TRANSLATORS, gguf
 from bitlathe.models.checkpoints import folders
 
 
@@ -18,6 +18,10 @@ class Source:
     @classmethod
     def find(cls, name: str, trust_remote_code: bool = False) -> "Source":
         """Read the model's configuration, and none of its weights."""
+        if hub.names_gguf_file(name):
+            name = str(hub.fetch(name))
+        if gguf.is_gguf(Path(name)):
+            return cls(name, {"quantization_config": {"quant_method": "gguf"}})
         path = hub.config_of(name) if hub.is_name(name) else _local_config(Path(name))
         return cls(name, folders.config_with_settings(path.parent), trust_remote_code)
 
@@ -29,6 +33,10 @@ class Source:
     def is_checkpoint(self) -> bool:
         """Whether it is quantized in a way that bitlathe reads."""
         return self.quantized_by in (folders.METHOD, *TRANSLATORS)
+
+    @property
+    def is_imported(self) -> bool:
+        return self.quantized_by in TRANSLATORS
 
     @property
     def quantized_by(self) -> str | None:
@@ -50,7 +58,8 @@ class Source:
 
 def _local_config(folder: Path) -> Path:
     if not folder.exists():
-        raise FileNotFoundError(f"model not found: there is no folder {folder}")
+        kind = "file" if folder.suffix == ".gguf" else "folder"
+        raise FileNotFoundError(f"model not found: there is no {kind} {folder}")
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; name the folder that holds the model")
     folders.require_finished(folder)
@@ -58,4 +67,6 @@ def _local_config(folder: Path) -> Path:
         return folder / folders.CONFIG
     if parts := sorted(str(config.parent) for config in folder.glob("*/config.json")):
         raise FileNotFoundError(f"{folder} holds no model itself; name one of {', '.join(parts)}")
+    if files := sorted(map(str, folder.glob("*.gguf"))):
+        raise FileNotFoundError(f"{folder} has no config.json; name one of {', '.join(files)}")
     raise FileNotFoundError(f"{folder} holds no model: it has no config.json")

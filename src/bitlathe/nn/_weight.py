@@ -17,6 +17,7 @@ from bitlathe.fit.inputs import Inputs
 from bitlathe.formats.canonical import Header, read_header
 from bitlathe.formats.default import ROWS, Use
 from bitlathe.formats.scheme import Scheme
+from bitlathe.formats.weights import Coded
 from bitlathe.nn._read_only import refuse_write
 from bitlathe.ops._qweight import QWeight
 from bitlathe.ops._registry import DEQUANTIZE_OP, header_of
@@ -231,9 +232,17 @@ def weight_from_bytes(data: Tensor, arrangement: Arrangement) -> QuantizedWeight
     return as_parameter(QuantizedWeight(QWeight._from_canonical(data), arrangement))
 
 
+def weight_from_coded(header: Header, coded: Coded, arrangement: Arrangement) -> QuantizedWeight:
+    qweight = QWeight._from_coded(_fitting(header, arrangement), coded)
+    return as_parameter(QuantizedWeight(qweight, arrangement))
+
+
 def header_for(data: Tensor, arrangement: Arrangement) -> Header:
     """The header of a stored weight, which must have the shape that the layer needs."""
-    header = read_header(data)[0]
+    return _fitting(read_header(data)[0], arrangement)
+
+
+def _fitting(header: Header, arrangement: Arrangement) -> Header:
     if header.shape != arrangement.stored:
         raise ValueError(
             f"size mismatch: the stored weight has shape {list(header.shape)}, "

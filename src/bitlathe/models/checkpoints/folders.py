@@ -21,7 +21,12 @@ _LARGEST_JSON = 100 << 20
 STAGING = ".bitlathe-partial-"
 JOB_STAGING = f"{STAGING}job"  # inside a folder that is being written shard by shard
 JOB = f"{JOB_STAGING}/job.json"  # what is being written there
-_SEPARATE_SETTINGS = "quantization_config.json"  # where some quantizers keep theirs
+# Files in which other quantizers keep their settings, and whose they are if they do not say.
+SETTINGS_FILES = {
+    "quantization_config.json": {},
+    "quantize_config.json": {"quant_method": "gptq"},
+    "quant_config.json": {"quant_method": "awq"},
+}
 
 # Building a model takes time and memory for each of these, before any tensor could contradict it.
 _LARGEST_COUNTS = {
@@ -56,7 +61,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; name the folder that holds the checkpoint")
     if not folder.is_dir():
-        raise FileNotFoundError(f"there is no folder {folder}")
+        raise FileNotFoundError(
+            f"there is no {'file' if folder.suffix == '.gguf' else 'folder'} {folder}"
+        )
     require_finished(folder)
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} is not a bitlathe checkpoint: it has no {CONFIG}")
@@ -70,10 +77,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 def config_with_settings(folder: Path) -> dict[str, Any]:
     """The config of any model, with its quantizer's settings. It is empty if there is none."""
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    if quantized_by(config) != METHOD and (folder / _SEPARATE_SETTINGS).is_file():
-        embedded = config.get("quantization_config")
-        settings = read_json(folder / _SEPARATE_SETTINGS)
-        config["quantization_config"] = (embedded if isinstance(embedded, dict) else {}) | settings
+    for name, implied in SETTINGS_FILES.items():
+        if quantized_by(config) != METHOD and (folder / name).is_file():
+            embedded = config["quantization_config"] if quantized_by(config) else {}
+            config["quantization_config"] = implied | embedded | read_json(folder / name)
     require_plausible(config)
     return config
 

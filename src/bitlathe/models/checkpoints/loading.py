@@ -15,13 +15,19 @@ from bitlathe.formats.canonical import Header
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.models.checkpoints.sharding import Sharding
-from bitlathe.models.checkpoints.tensor_files import Readable
+from bitlathe.models.checkpoints.tensor_files import Converted, Readable
 from bitlathe.models.convert import REASONS
 from bitlathe.models.recipe import default_skip, obstacle
 from bitlathe.models.sites import Site, find_sites
 from bitlathe.models.wording import first_and_more, trying_to
 from bitlathe.nn._hooks import relist_parameters
-from bitlathe.nn._weight import QuantizedWeight, as_parameter, header_for, weight_from_bytes
+from bitlathe.nn._weight import (
+    QuantizedWeight,
+    as_parameter,
+    header_for,
+    weight_from_bytes,
+    weight_from_coded,
+)
 
 # The float type that loaded tensors get: one for all, or the one that each has in either place.
 Types = torch.dtype | Literal["model", "stored"]
@@ -56,11 +62,16 @@ class Reading:
 
     def read(self, key: str, dtype: torch.dtype | None, device: torch.device) -> Tensor | None:
         """The weight, standing for `dtype` or else its stored type. None if it is to be divided."""
-        data, dtype = self.stored[key].mapped(), dtype or self.header(key).dtype
-        if self._sharding and self._sharding.take(key, data, dtype):
-            return None
+        data, arrangement = self.stored[key], self.quantized[key].arrangement()
+        dtype = dtype or self.header(key).dtype
         with trying_to("load", key):
-            weight = weight_from_bytes(data, self.quantized[key].arrangement())
+            if self._sharding and self._sharding.divides(key):
+                self._sharding.take(key, data.mapped(), dtype)
+                return None
+            if isinstance(data, Converted):
+                weight = weight_from_coded(*data.make(), arrangement)
+            else:
+                weight = weight_from_bytes(data.mapped(), arrangement)
         return as_parameter(weight._converted(dtype, device))
 
     def verify_plain(self) -> None:

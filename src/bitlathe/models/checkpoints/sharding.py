@@ -12,7 +12,6 @@ from torch import Tensor, nn
 import bitlathe.nn
 from bitlathe.formats.slices import covering_columns, read_slice
 from bitlathe.models.sites import adapt, find_sites
-from bitlathe.models.wording import trying_to
 from bitlathe.nn._parallel import ShardedLinear, Split, share_of, summed
 from bitlathe.nn._weight import Arrangement, QuantizedWeight, as_parameter, header_for
 from bitlathe.ops._qweight import QWeight
@@ -51,20 +50,20 @@ class Sharding:
                 self._require_divisible(path, split)
                 self._splits[path] = split
 
-    def take(self, key: str, data: Tensor, dtype: torch.dtype) -> bool:
-        """Read this rank's share of a quantized weight, if it is one of those to divide."""
+    def divides(self, key: str) -> bool:
         path, _, name = key.rpartition(".")
-        if name != "weight" or path not in self._splits:
-            return False
+        return name == "weight" and path in self._splits
+
+    def take(self, key: str, data: Tensor, dtype: torch.dtype) -> None:
+        """Read this rank's share of a quantized weight that is to be divided."""
+        path = key.removesuffix(".weight")
         blank = self._model.get_parameter(key)
         rows, columns = self._share(path)
-        with trying_to("load", key):
-            whole = header_for(data, Arrangement.of(blank.shape))
-            header, coded = read_slice(data, rows, columns)
+        whole = header_for(data, Arrangement.of(blank.shape))
+        header, coded = read_slice(data, rows, columns)
         qweight = QWeight._from_coded(replace(header, dtype=dtype), coded).to(self._device)
         weight = as_parameter(QuantizedWeight(qweight, Arrangement.of(header.shape)))
         self._weights[path] = weight, covering_columns(whole.format, columns, whole.shape[-1])
-        return True
 
     def apply(self) -> None:
         for path, split in self._splits.items():

@@ -18,7 +18,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from bitlathe.formats.canonical import Header, serialize
 from bitlathe.formats.checksum import Checksum, bytes_of, checksum_of
+from bitlathe.formats.weights import Coded
 from bitlathe.models.checkpoints import checksums
 
 _LENGTH = struct.Struct("<Q")
@@ -46,6 +48,9 @@ class Entry:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def verify(self) -> None:
+        """Against its checksum, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -89,11 +94,25 @@ class Held(Entry):
     def mapped(self) -> Tensor:
         return self.tensor
 
-    def verify(self) -> None:
-        pass
+
+@dataclass(frozen=True)
+class Computed(Entry):
+    """A tensor that is made from another quantizer's when it is needed."""
+
+    mapped: Callable[[], Tensor]
 
 
-Readable = Stored | Held
+@dataclass(frozen=True)
+class Converted(Entry):
+    """Likewise, a quantized weight. It can be packed without first becoming canonical bytes."""
+
+    make: Callable[[], tuple[Header, Coded]]
+
+    def mapped(self) -> Tensor:
+        return serialize(*self.make())
+
+
+Readable = Stored | Held | Computed | Converted
 
 
 @dataclass(frozen=True)
