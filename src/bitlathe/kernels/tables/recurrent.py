@@ -33,14 +33,16 @@ def settle_product(
 ) -> QuantizedProduct:
     """What `auto` means for a matrix. With `bounded_state`, its rows stay within +-1.
 
-    Calibrated integer weights take u8 inputs. Bounded states have no outliers to need 16 bits for,
-    so they take bytes where that is faster.
+    Calibrated integer weights take u8 inputs. Bounded states have no outliers, so they need
+    neither 16 bits nor a scale for each 32, and take bytes with one scale where that is faster.
     """
     if weights.static and weights.is_plain and route in ("auto", "int8"):
         return QuantizedProduct(weights, ROUTES["int8"], "u8")
     settled = settle_route(route, weights, device)
-    if route == "auto" and bounded_state and weights.is_plain and settled == ROUTES["int16"]:
+    if route == "auto" and bounded_state and weights.is_plain:
         tiles = (best_target() or host.best_target()).tiles
-        if PAIRED_BYTES.primitive in tiles:
+        if settled == ROUTES["int16"] and PAIRED_BYTES.primitive in tiles:
             return QuantizedProduct(weights, ROUTES["int8"], "paired int8")
+        if settled == ROUTES["int8_grouped"] and weights.group is None:
+            return QuantizedProduct(weights, ROUTES["int8"])
     return QuantizedProduct(weights, settled)
