@@ -141,3 +141,13 @@ def test_gradients_pass_through_as_for_the_decoded_weights():
         parameter.requires_grad = "bias" in name
     arguments = torch.randn(4, 3, 32, requires_grad=True), random_state(module, 3)
     assert error(with_gradients(module, *arguments), with_gradients(decoded, *arguments)) < 0.02
+
+
+def test_only_rows_that_may_have_outliers_are_guarded_against_them():
+    lstm, x = bl.quantize(torch.nn.LSTM(64, 64, num_layers=2)), torch.randn(3, 2, 64)
+    first, second = (choice.problem for choice in bl.explain(lstm, x))
+    if "route int8_grouped" not in first and "paired int8" not in first:
+        pytest.skip("this processor multiplies all rows as int16")
+    assert " and " in first
+    assert " and " not in second
+    assert "int8_grouped" not in second

@@ -7,7 +7,7 @@ matrices have torch's names: `ih` for the input, `hh` for the state and `hr` for
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -54,9 +54,14 @@ class Cell:
     kept: tuple[str, ...]  # what training saves of the forward pass
     # Each matrix's gradient, in runs of rows: (a gradient array, its gates, what it multiplies).
     outer_products: dict[str, tuple[tuple[str, range, str], ...]]
-    bounded_state: bool = (
-        True  # whether `h` stays within +-1, and gates damp the errors in its product
-    )
+    # Whether `h` stays within +-1, and gates damp the errors in its product.
+    bounded_state: bool = True
+    is_stacked: bool = False  # whether its input is the `h` of a layer below with the same cell
+
+    @property
+    def key(self) -> str:
+        """In `CELLS`."""
+        return f"{self.name}_stacked" if self.is_stacked else self.name
 
     @cached_property
     def matrices(self) -> tuple[str, ...]:
@@ -266,4 +271,4 @@ _CELLS = (
         outer_products={"hh": (("a", range(2), "prior_h"), ("a", range(2, 3), "every_gated"))},
     ),
 )
-CELLS = {cell.name: cell for cell in _CELLS}
+CELLS = {cell.key: cell for one in _CELLS for cell in (one, replace(one, is_stacked=True))}

@@ -81,13 +81,13 @@ def run_stack(
     x, finals = input.flatten(0, -2), []
     for layer in range(layers):
         x = functional.dropout(x, dropout) if layer and dropout else x
-        outputs = []
+        key, outputs = f"{cell}_stacked" if layer else cell, []
         for direction in range(directions):
             index = layer * directions + direction
             own = [state[index] for state in states], parameters[index * each : (index + 1) * each]
             # A lower layer's output is ours alone, unless a backward pass will want it.
             spare = layer > 0 and not (bidirectional or torch.is_grad_enabled())
-            y, *final = run_layer(cell, x, *own, batch_sizes, direction == 1, spare)
+            y, *final = run_layer(key, x, *own, batch_sizes, direction == 1, spare)
             outputs.append(y)
             finals.append(final)
         x = torch.cat(outputs, dim=1) if bidirectional else outputs[0]

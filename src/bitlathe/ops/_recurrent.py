@@ -34,7 +34,7 @@ class _Recurrent(Operator):
         check(details)
         if is_transformed() or is_func_transform_active():
             return unrolled(details.in_float())
-        settings = details.batch_sizes, details.cell.name, details.descriptions(), details.reverse
+        settings = details.batch_sizes, details.cell.key, details.descriptions(), details.reverse
         return RECURRENT_OP(tensors, *settings)
 
     def prepare(self, tensors: Sequence[Tensor], details: Operands, *, recorded: bool) -> Run:

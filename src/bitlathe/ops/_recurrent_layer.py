@@ -118,7 +118,7 @@ def layer_of(operands: Operands, kinds: Sequence[QuantizedProduct | None] = ()) 
 
 
 def product_for(cell: Cell, matrix: str, header: Header, device: str) -> QuantizedProduct:
-    is_bounded = matrix == "hh" and cell.bounded_state
+    is_bounded = cell.bounded_state and (matrix == "hh" or cell.is_stacked)
     return settle_product(header.scheme.matmul, header.format, device, bounded_state=is_bounded)
 
 
