@@ -68,12 +68,14 @@ class Matmul:
     def tile(self) -> Tile:
         return self.arithmetic.tile(self.v.target)
 
-    def stream(self) -> None:
-        """For few rows."""
+    def stream(self, *, reads_ahead: bool = True) -> None:
+        """For few rows. Prefetching only takes load slots if the weights are already in cache."""
         if 1 in matrix_heights(self.v.target, self.arithmetic):
             self.stage()
         else:
-            self.pass_over(self.weights.streamed(), min(self.tile.rows, FEW_ROWS))
+            self.pass_over(
+                self.weights.streamed(reads_ahead=reads_ahead), min(self.tile.rows, FEW_ROWS)
+            )
 
     def pass_over(self, operands: Operands, tallest: int) -> None:
         """Each tile of rows reads all columns of `operands`."""

@@ -113,7 +113,7 @@ class Multiplier:
                 matmul.pass_over(staged, matmul.tile.rows)
             else:
                 with v.when(few):
-                    matmul.stream()
+                    matmul.stream(reads_ahead=False)  # the share was read at the last step
                 with v.when(~few):
                     matmul.stage()
 

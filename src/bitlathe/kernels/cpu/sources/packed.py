@@ -31,8 +31,8 @@ class PackedStripe:
             scalings = (self._decoded.scaling(v.index(0), i) for i in range(self._decoded.vectors))
             self._scale = v.join([scaling.scale for scaling in scalings])
 
-    def streamed(self) -> Decoded:
-        return self._decoded
+    def streamed(self, *, reads_ahead: bool) -> Decoded:
+        return replace(self._decoded, reads_ahead=reads_ahead)
 
     def fill(self, staged: Staged, stop: Value) -> None:
         if not self._stays_in_place:
