@@ -10,6 +10,7 @@ import transformers
 import bitlathe as bl
 from bitlathe import compat
 from bitlathe.compat import transformers as private
+from support import THOROUGH
 from support.generation import explained, native, same_caches, same_generation, twins
 from support.plans import thorough
 from support.tiny_llama import byte_tokenizer
@@ -91,6 +92,7 @@ def test_encoder_decoders(kind, options):
     same_caches(*(output.cache for output in outputs))
 
 
+@thorough
 @pytest.mark.filterwarnings("ignore:.*stayed float")
 def test_whisper():
     models = twins(seq2seq("whisper", transformers.AutoModelForSpeechSeq2Seq, **WHISPER))
@@ -110,9 +112,9 @@ def test_whisper():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_calls_that_transformers_serves(options, reason, monkeypatch):
-    models = twins(causal_model())
-    monkeypatch.setattr(models[0], "_compiled_call_impl", None)  # tracing its steps takes seconds
+def test_calls_that_transformers_serves(models, options, reason, monkeypatch):
+    if not THOROUGH:  # tracing its steps takes seconds
+        monkeypatch.setattr(models[0], "_compiled_call_impl", None)
     same_generation(models, TOKENS, 3, declined=reason, **options)
 
 
@@ -178,7 +180,7 @@ def test_a_model_that_sees_pictures():
     ("cache", "dtype", "bound"),
     [
         ("auto", torch.float32, 5e-4),
-        ("int8", torch.float32, 2e-2),
+        pytest.param("int8", torch.float32, 2e-2, marks=thorough),
         pytest.param("float16", torch.float32, 1e-3, marks=thorough),
         pytest.param("auto", torch.bfloat16, 3e-2, marks=thorough),
     ],

@@ -15,8 +15,8 @@ from tokenizers.pre_tokenizers import Split
 import bitlathe as bl
 from bitlathe.generation import cache
 from bitlathe.graph import traced
-from support.generation import DETAILS, Collector, native, same_caches, same_generation
-from tiny_models import TOKENS
+from support.generation import DETAILS, Collector, native, same_caches, same_generation, twins
+from tiny_models import TOKENS, causal_model
 
 PADDED = torch.ones_like(TOKENS).index_put((torch.tensor(0), torch.arange(2)), torch.tensor(0))
 SAMPLED = {"do_sample": True, "temperature": 0.8}
@@ -96,6 +96,15 @@ def test_a_returned_cache_can_be_continued_twice_and_by_the_model_itself(models)
     torch.testing.assert_close(*logits, atol=2e-3, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
+@pytest.mark.parametrize("options", [{"repetition_penalty": 1.2}, {"num_beams": 2}], ids=str)
+def test_a_prompt_of_embeddings(models, options):
+    embeddings = models[1].get_input_embeddings()(TOKENS)
+    same_generation(models, None, inputs_embeds=embeddings, attention_mask=PADDED, **options)
+    outputs = same_generation(models, TOKENS[1:], 30, inputs_embeds=embeddings[:1])
+    same_caches(*(output.cache for output in outputs))
+
+
 def test_users_processors_criteria_and_streamers_see_the_same_calls(models):
     def calls_of(generate):
         calls = Collector()
@@ -165,7 +174,8 @@ def test_a_context_past_memory_is_refused(models, monkeypatch):
         models[0].generate(torch.full((1, 300), 5), max_new_tokens=2)
 
 
-def test_other_models_and_copies_keep_transformers_loop(models):
+def test_other_models_and_copies_keep_transformers_loop():
+    models = twins(causal_model())
     assert "generate" not in vars(models[1])
     assert type(models[0])._sample.__code__.co_filename == transformers.generation.utils.__file__
     for twin in (copy.deepcopy(models[0]), pickle.loads(pickle.dumps(models[0]))):

@@ -11,7 +11,6 @@ import pytest
 import soundfile
 import torch
 import transformers
-import uvicorn
 
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
@@ -27,11 +26,11 @@ def client_of(model, preprocessor, folder):
     routes = app.model_routes(
         Pretrained(model.eval(), preprocessor), Source(str(folder), {}), SERVICE
     )
-    config = uvicorn.Config(app.application(routes, SERVICE, None), log_config=None, lifespan="off")
     with app.reserve("127.0.0.1", 0) as reserved:
         reserved.listen()
-        server, url = uvicorn.Server(config), f"http://127.0.0.1:{reserved.getsockname()[1]}/v1"
-        (thread := threading.Thread(target=server.run, args=([reserved],))).start()
+        server, port = app.Server(routes, SERVICE, None), reserved.getsockname()[1]
+        url = f"http://127.0.0.1:{port}/v1"
+        (thread := threading.Thread(target=server.run, args=(reserved,))).start()
         try:
             with (
                 openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client,
@@ -39,7 +38,7 @@ def client_of(model, preprocessor, folder):
             ):
                 yield client
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join()
 
 

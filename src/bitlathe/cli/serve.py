@@ -1,5 +1,6 @@
 """`bitlathe serve`"""
 
+import signal
 from typing import Annotated
 
 from typer import Option
@@ -55,5 +56,9 @@ def run(
                 bl.compile(subject.model)
             routes = app.model_routes(subject, source, service)
         address = f"http://{f'[{host}]' if ':' in host else host}:{reserved.getsockname()[1]}"
-        ready = f"Serving {', '.join(routes)} at {address}"
-        app.serve(app.application(routes, service, api_key), reserved, lambda: output.note(ready))
+        server = app.Server(routes, service, api_key)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.stop)
+        reserved.listen()
+        output.note(f"Serving {', '.join(routes)} at {address}")
+        server.run(reserved)

@@ -36,7 +36,8 @@ class Batch:
 
     def step(self) -> None:
         """One pass of the model, and all the tokens that it yields. Finished jobs leave."""
-        self.read(dict.fromkeys(x for job in self.jobs for x in job.sequences if x.unread))
+        if waiting := dict.fromkeys(x for job in self.jobs for x in job.sequences if x.unread):
+            self.read(waiting)
         for job in self.jobs:
             while not (job.is_done or any(sequence.unread for sequence in job.sequences)):
                 job.advance()

@@ -69,11 +69,19 @@ class Call:
     ) -> tuple[Any, str]:
         """The output, and a line for `explain`."""
         config, has_encoder = generation_config, bool(self.model.config.is_encoder_decoder)
-        self._require_plain(ids, config, keywords)
-        prompts, sources = self._inputs(ids, config, keywords)
+        # A prompt of embeddings has no tokens, so zeros stand in for them.
+        embeddings = None if has_encoder else keywords.get("inputs_embeds")
+        tokens = ids if embeddings is None else ids.new_zeros(embeddings.shape[:2])
+        keywords.pop("inputs_embeds", None)
+        self._require_plain(tokens, config, keywords)
+        prompts, sources = self._inputs(tokens, config, keywords)
         decoder, graph = self.decoders.open(self.options.format, sources.shape if sources else None)
         caches = sources.caches(decoder, graph.hides_source_padding) if sources else None
-        sequences = prompts.sequences(decoder, caches)
+        if embeddings is None:
+            sequences = prompts.sequences(decoder, caches)
+        else:
+            require(not self.has_users_cache, "it is given both embeddings and a cache")
+            prompts, sequences = prompts.embedded(self.model, embeddings, keywords, decoder)
         policy, is_watched = policy_of(config, logits_processor, stopping_criteria)
         is_returned = config.return_dict_in_generate or self.has_users_cache
         job: Sampling | BeamSearch

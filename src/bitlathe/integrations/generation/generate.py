@@ -31,7 +31,7 @@ _KERNEL = "generate.native"
 _CALL: ContextVar[Call] = ContextVar("call")
 # The tensors that we know. With any other, as with a picture, an encoder would run for nothing.
 _TENSORS = {"inputs", "input_ids", "input_features", "attention_mask", "position_ids"}
-_TENSORS |= {"decoder_input_ids", "decoder_attention_mask", "prompt_ids"}
+_TENSORS |= {"decoder_input_ids", "decoder_attention_mask", "prompt_ids", "inputs_embeds"}
 _TENSORS |= {"negative_prompt_ids", "negative_prompt_attention_mask"}
 
 

@@ -3,7 +3,7 @@
 transformers' rows are padded to one length, and so is its cache. A sequence holds no padding.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -109,6 +109,17 @@ class Prompts:
         for row, sequence in enumerate(sequences if self.past else ()):
             self._restore(row, sequence.cache)
         return sequences
+
+    def embedded(
+        self, model: Any, embeddings: Tensor, keywords: dict[str, Any], decoder: Decoder
+    ) -> tuple["Prompts", list[Sequence]]:
+        """Our graph takes only tokens, so the model reads these eagerly and we go on."""
+        output = type(model).forward(model, inputs_embeds=embeddings, **keywords)
+        read = replace(self, past=self.ids.shape[1])
+        sequences = read.sequences(decoder, None)
+        for sequence, logits in zip(sequences, output.logits[:, -1:].float().numpy(), strict=True):
+            sequence.receive([], logits)
+        return read, sequences
 
     def export(self, sequences: list[Sequence], dtype: torch.dtype, origins: Tensor | None) -> None:
         """Append what the sequences have read to `cache`. Beams come from the rows `origins`."""

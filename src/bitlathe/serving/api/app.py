@@ -1,8 +1,8 @@
 """The routes, the key, and running the server."""
 
 import secrets
-import signal
 import socket
+import threading
 import time
 from collections.abc import Callable
 
@@ -95,12 +95,24 @@ def reserve(host: str, port: int) -> socket.socket:
     return reserved
 
 
-def serve(app: Starlette, reserved: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Until SIGTERM or Ctrl-C, after which the running answers are finished."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
-    # uvicorn sends itself the signal again at the end, which would make a clean stop look failed.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    reserved.listen()
-    on_ready()
-    server.run([reserved])
+class Server:
+    def __init__(self, routes: dict[str, Handler], service: Service, key: str | None) -> None:
+        app, self._thread = application(routes, service, key), service.thread
+        self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+
+    def run(self, listening: socket.socket) -> None:
+        """The calling thread runs the model."""
+
+        def speak_http() -> None:
+            try:
+                self._server.run([listening])
+            finally:
+                self._thread.stop()
+
+        threading.Thread(target=speak_http, name="bitlathe server", daemon=True).start()
+        self._thread.run()
+
+    def stop(self, *_: object) -> None:
+        """Once the answers that it has taken on are finished, or at once if it is asked again."""
+        self._server.force_exit = self._server.should_exit
+        self._server.should_exit = True

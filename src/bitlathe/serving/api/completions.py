@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import threading
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -32,18 +31,16 @@ class Completions:
         self._writer.warm_up()
         self._template = response_template(subject.tokenizer, subject.model.config)
         self._open: set[Answer] = set()  # running or waiting, and still wanted
-        self._has_work = threading.Event()
-        threading.Thread(target=self._write, name="bitlathe writer", daemon=True).start()
+        self._is_called_for = False  # a call of `_write` is waiting to start
         self.routes: dict[str, Handler] = {
             "/v1/chat/completions": self._chat,
             "/v1/completions": self._complete,
         }
 
     def _write(self) -> None:
-        while self._has_work.wait():
-            self._has_work.clear()
-            while self._writer.is_busy:
-                self._writer.step()
+        self._is_called_for = False
+        while self._writer.is_busy:
+            self._writer.step()
 
     async def _chat(self, request: Request) -> Response:
         body = await self._service.read(request, schemas.Chat)
@@ -142,7 +139,9 @@ class Completions:
             answer.on_text = partial(send, number) if streams else None
             self._open.add(answer)
             self._writer.submit(answer)
-        self._has_work.set()
+        if not self._is_called_for:
+            self._is_called_for = True
+            self._service.thread.submit(self._write)
         return until_all_end()
 
 

@@ -2,16 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-import torch
 from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from bitlathe.serving.api.model_thread import ModelThread
 from bitlathe.serving.api.schemas import Schema
 
 JSON_BYTES = 2 << 20
@@ -51,6 +50,7 @@ class Service:
     context: int  # tokens
     slots: int  # answers that are written at once
     queue: int  # requests that may wait besides
+    thread: ModelThread = field(default_factory=ModelThread)
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, "", self.name, PurePath(self.name).name):
@@ -99,16 +99,16 @@ async def departure(request: Request) -> None:
 
 
 class Worker:
-    """Runs a model on one request after another, off the server's own thread."""
+    """Runs a model on one request after another."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._thread, self._pending = service, ThreadPoolExecutor(1), 0
+        self._service, self._pending = service, 0
 
     async def run(self, request: Request, work: Callable[[], T]) -> T:
         """Work that has not started is dropped if its client leaves."""
         self._service.require_room(self._pending)
         self._pending += 1
-        result = asyncio.wrap_future(self._thread.submit(torch.no_grad()(work)))
+        result = asyncio.wrap_future(self._service.thread.submit(work))
         watcher = asyncio.create_task(departure(request))
         try:
             either: list[asyncio.Future[Any]] = [result, watcher]
