@@ -146,16 +146,13 @@ class _Rows:
         with v.loop(0, self.count, height) as top:
             rows = v.minimum(self.count - top, height)
             first, stop = self._within(start, *self._seen(top, top + rows - 1))
-            is_cold = top.equals(0) & self.operands.is_cached
-            products = Products(self.tiling, self.piece, start, first, stop, is_cold)
+            products = Products(self.tiling, self.piece, start, first, stop, top.equals(0))
             queries, scales = self.queries + top * self.layout.key_columns, scratch["query_scales"]
             for own in self.tiling.heights(v, rows):
                 products.score(own, queries, scales + top, scratch["key_scales"], scratch["scores"])
             with v.loop(rows) as row:
-                scores = scratch["scores"] + row * SEGMENT
-                self._adjust(top + row, scores, start, first & -STRIP, stop)
-                summary = self._softmax(row, scores, first & -STRIP, stop)
-                (partials + ((top + row) * pitch + columns)).store(summary)
+                self._adjust(top + row, self._scores(row), start, first & -STRIP, stop)
+            self._softmax(rows, partials + (top * pitch + columns), first & -STRIP, stop)
             for own in self.tiling.heights(v, rows):
                 products.weigh(own, self.weights, scratch["totals"])
             with v.loop(rows) as row:
@@ -217,26 +214,40 @@ class _Rows:
                 seen = v.select(_is_inside(key, first, stop), (scores + key).load(STRIP), _HIDDEN)
                 (scores + key).store(seen)
 
-    def _softmax(self, row: Value, scores: Pointer, left: Value, right: Value) -> Value:
-        """Leave the tile's row of weights, times the values' scales. Returns peak and total."""
-        v = self.v
-        peaks, totals, squares = (v.variable(v.constant(x, F32, STRIP)) for x in (_HIDDEN, 0, 0))
-        with v.loop(left, right, STRIP) as key:
-            peaks.value = v.maximum((scores + key).load(STRIP), peaks.value)
-        peak, scale = v.reduce(peaks.value, v.maximum), v.constant(1, F32)
-        with v.loop(left, right, STRIP) as key:
-            weights = _weights_of((scores + key).load(STRIP), peak)
-            totals.value += weights
-            weights *= (self.scratch["value_scales"] + key).load(STRIP)
-            squares.value = v.multiply_add(weights, weights, squares.value)
-            (scores + key).store(weights)
-        if self.layout.format.is_integer:
-            scale = strips.scale_for(v.reduce(squares.value, add), WEIGHT_NORM)
-            factor, codes = 1.0 / scale, self.weights + row * SEGMENT
+    def _softmax(self, rows: Value, summaries: Pointer, left: Value, right: Value) -> None:
+        """Leave the tile's weights, times the values' scales, and each row's peak and total.
+
+        Each pass ends in a slow sum across lanes, which the next needs. So a pass takes all rows
+        before the next one starts, and that wait is spent on the following row.
+        """
+        v, pitch, scales = self.v, self.kernel.partial_floats, self.scratch["weight_scales"]
+        with v.loop(rows) as row:
+            scores, peaks = self._scores(row), v.variable(v.constant(_HIDDEN, F32, STRIP))
             with v.loop(left, right, STRIP) as key:
-                (codes + key).store(strips.rounded((scores + key).load(STRIP) * factor, codes.type))
-        (self.scratch["weight_scales"] + row).store(scale)
-        return v.join([peak, v.reduce(totals.value, add)])
+                peaks.value = v.maximum((scores + key).load(STRIP), peaks.value)
+            (summaries + row * pitch).store(v.reduce(peaks.value, v.maximum))
+        with v.loop(rows) as row:
+            scores, peak = self._scores(row), (summaries + row * pitch).load()
+            totals, squares = (v.variable(v.constant(0, F32, STRIP)) for _ in range(2))
+            with v.loop(left, right, STRIP) as key:
+                weights = _weights_of((scores + key).load(STRIP), peak)
+                totals.value += weights
+                weights *= (self.scratch["value_scales"] + key).load(STRIP)
+                squares.value = v.multiply_add(weights, weights, squares.value)
+                (scores + key).store(weights)
+            (summaries + (row * pitch + 1)).store(v.reduce(totals.value, add))
+            norm = strips.scale_for(v.reduce(squares.value, add), WEIGHT_NORM)
+            (scales + row).store(norm if self.layout.format.is_integer else v.constant(1, F32))
+        if self.layout.format.is_integer:
+            with v.loop(rows) as row:
+                scores, codes = self._scores(row), self.weights + row * SEGMENT
+                factor = 1.0 / (scales + row).load()
+                with v.loop(left, right, STRIP) as key:
+                    scaled = (scores + key).load(STRIP) * factor
+                    (codes + key).store(strips.rounded(scaled, codes.type))
+
+    def _scores(self, row: Value) -> Pointer:
+        return self.scratch["scores"] + row * SEGMENT
 
     def _seen(self, top: Value, bottom: Value) -> tuple[Value, Value]:
         """The first position that row `top` sees, and the end of those that `bottom` does."""

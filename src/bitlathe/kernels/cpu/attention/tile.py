@@ -17,6 +17,7 @@ from bitlathe.kernels.cpu.attention.operands import Piece
 from bitlathe.kernels.cpu.products.product import Product
 from bitlathe.kernels.cpu.products.wide import Floats, Words
 
+_UNROLLED = 4  # cells; a key has a whole number of them
 _SHORT_HEIGHTS = (1, 2, 3, 4)  # decoding has so few rows that a full tile would mostly idle
 
 
@@ -49,7 +50,9 @@ class _Sums:
         zero = v.constant(0, product.sum, self.lanes)
         self.rows = [[v.variable(zero) for _ in range(0, columns, self.lanes)] for _ in range(rows)]
 
-    def add(self, cells: Pointer, pitch: int, strips: Sequence[Pointer], ahead: Value) -> None:
+    def add(
+        self, cells: Pointer, pitch: int, strips: Sequence[Pointer], ahead: Value | None
+    ) -> None:
         """Row n of the sums gains `cells[n * pitch]` times the strips' cells.
 
         Meanwhile it asks for what lies `ahead` bytes further on, a line for each that it reads:
@@ -58,7 +61,8 @@ class _Sums:
         v, product, codes = self.v, self.product, self.lanes * self.product.depth
         loaded = []
         for strip in strips:
-            (strip.view(U8) + ahead).prefetch(level=2)
+            if ahead is not None:
+                (strip.view(U8) + ahead).prefetch(level=2)
             parts = (strip + at for at in range(0, STRIP * product.depth, codes))
             loaded += [part.load(codes).to(product.weight) for part in parts]
         for index, row in enumerate(self.rows):
@@ -96,9 +100,11 @@ class Products:
         with v.loop(self.first & -width, self.stop, width) as key:
             keys = self.piece.page(self.start + key).keys + (key & (PAGE - 1)) * columns
             sums = _Sums(v, self.tiling.product, height, width)
-            with v.loop(0, columns, cell) as column:
-                strips = [keys + (at * columns + column * STRIP) for at in range(0, width, STRIP)]
-                sums.add(queries + column, columns, strips, ahead)
+            with v.loop(0, columns, _UNROLLED * cell) as first:
+                for column in (first + step * cell for step in range(_UNROLLED)):
+                    own = keys + column * STRIP
+                    strips = [own + at * columns for at in range(0, width, STRIP)]
+                    sums.add(queries + column, columns, strips, ahead)
             for row, at, vector in sums.floats():
                 scaled = vector * (key_scales + (key + at)).load(sums.lanes) * (scales + row).load()
                 (scores + (row * SEGMENT + at + key)).store(scaled)
@@ -122,6 +128,8 @@ class Products:
             for index, at, vector in sums.floats():
                 (totals + (index * columns + at + left)).store(vector)
 
-    def _ahead(self, distance: int) -> Value:
+    def _ahead(self, distance: int) -> Value | None:
         v = self.piece.v
+        if not self.piece.operands.is_cached:  # the pages were written a moment ago
+            return None
         return v.select(self.is_cold, v.index(distance), CACHE_LINE)
