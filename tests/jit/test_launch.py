@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -19,11 +20,11 @@ from bitlathe.jit.types import I64
 ARGUMENTS = Arguments("source", "out", "count")
 
 
-def reverse_and_add(v):
+def reverse_and_add(v, by_share=False):
     """Reads what other threads wrote in the step before, and counts its visits to each item."""
     source, out = (ARGUMENTS.pointer(v, name, I64) for name in ("source", "out"))
     count = ARGUMENTS.integer(v, "count")
-    with v.claim(count) as i:
+    with v.claim(count, by_share=by_share) as i:
         (out + i).store((out + i).load() + (source + (count - 1 - i)).load() + 1)
 
 
@@ -43,6 +44,7 @@ def note_team(v):
 @pytest.fixture(scope="module")
 def functions():
     generators = {each.__name__: each for each in (reverse_and_add, pass_along, note_team)}
+    generators["by_share"] = partial(reverse_and_add, by_share=True)
     return Module.generate(TARGETS["portable"], generators).load()
 
 
@@ -60,15 +62,16 @@ def runtime(request, monkeypatch):
         monkeypatch.setattr(openmp, "runtime", lambda: None)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_steps_run_in_order_and_claim_each_item_once(functions, runtime, threads):
+@pytest.mark.parametrize("threads", [1, 2, 5, 11])
+@pytest.mark.parametrize("name", ["reverse_and_add", "by_share"])
+def test_steps_run_in_order_and_claim_each_item_once(functions, runtime, name, threads):
     steps, count = 6, 10_001
     rows = torch.zeros(steps + 1, count, dtype=torch.int64)
     rows[0] = torch.arange(count)
     blocks = [
         ARGUMENTS.pack(rows[i].data_ptr(), rows[i + 1].data_ptr(), count) for i in range(steps)
     ]
-    program = Program((functions["reverse_and_add"], i * len(blocks[0])) for i in range(steps))
+    program = Program((functions[name], i * len(blocks[0])) for i in range(steps))
     program(b"".join(blocks), threads)
     assert torch.equal(rows[-1], rows[0] + steps)
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # Adding this to a float under 2**22 leaves its nearest integer, ties to even, in the low bits.
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
+# A team has this many counters of claimed items, each in its own pair of cache lines.
+QUEUES, QUEUE_SLOTS = 8, 16
 
 
 class Builder:
@@ -32,7 +34,7 @@ class Builder:
         self.arguments = Pointer(self, I64, "%arguments")
         self.thread = Value(self, I64, 1, "%thread")
         self.threads = Value(self, I64, 1, "%threads")
-        # The team's: a count of claimed items that starts at zero, then the barrier's address.
+        # The team's counters, which start at zero. After the first comes the barrier's address.
         self._step = Pointer(self, I64, "%step")
         self.declarations: dict[str, None] = {}  # in order, so that the text is reproducible
         self._slots: list[str] = []
@@ -177,23 +179,32 @@ class Builder:
         return self.thread * total // self.threads, (self.thread + 1) * total // self.threads
 
     @contextmanager
-    def claim(self, total: Value, *, at_least: Index = 1) -> Iterator[Value]:
+    def claim(
+        self, total: Value, *, at_least: Index = 1, by_share: bool = False
+    ) -> Iterator[Value]:
         """Loop over the items that this thread gets to first. A function can do this once.
 
-        Threads take ever shorter runs, so a slow or busy core holds up no other.
+        Threads take ever shorter runs, so a slow or busy core holds up no other. With `by_share`,
+        each starts on its own `share` and only then helps with the others. Rows then stay with
+        the core whose cache has them from the step before.
         """
-        first, length = self.variable(self.index(0)), self.variable(self.index(0))
+        queues = self.minimum(self.threads, QUEUES) if by_share else self.index(1)
+        parts = 2 * (self.threads // queues) if by_share else 2 * self.threads - 1
+        first, stop = self.variable(self.index(0)), self.variable(self.index(0))
+        with self.loop(queues) as turn:
+            queue = (self.thread * queues // self.threads + turn) % queues
+            start, end = queue * total // queues, (queue + 1) * total // queues
+            counter = self._step + queue * QUEUE_SLOTS
 
-        def take() -> Value:
-            seen = self.emit(I64, 1, f"load atomic i64, {self._step} monotonic, align 8")
-            length.value = self.maximum((total - seen) // (2 * self.threads - 1), at_least)
-            claiming = f"atomicrmw add {self._step}, {length.value} monotonic"
-            first.value = self.emit(I64, 1, claiming)
-            return first.value < total
+            def take() -> Value:
+                seen = start + self.emit(I64, 1, f"load atomic i64, {counter} monotonic, align 8")
+                length = self.maximum((end - seen) // parts, at_least)
+                claiming = f"atomicrmw add {counter}, {length} monotonic"
+                first.value = start + self.emit(I64, 1, claiming)
+                stop.value = self.minimum(first.value + length, end)
+                return first.value < end
 
-        with self.repeat(take):
-            stop = self.minimum(first.value + length.value, total)
-            with self.loop(first.value, stop) as item:
+            with self.repeat(take), self.loop(first.value, stop.value) as item:
                 yield item
 
     def barrier(self) -> None:

@@ -13,7 +13,7 @@ from functools import cache, partial
 import torch
 
 from bitlathe.jit import openmp
-from bitlathe.jit.builder import Builder
+from bitlathe.jit.builder import QUEUE_SLOTS, QUEUES, Builder
 from bitlathe.jit.compiler import Generator, Module
 from bitlathe.jit.targets import Target
 from bitlathe.jit.targets.portable import PORTABLE
@@ -23,10 +23,10 @@ from bitlathe.jit.values import Index, Pointer
 # A program is the runtime's addresses and the number of steps, then each step's pair.
 HEAD = struct.Struct(f"{openmp.SLOTS + 1}q")
 STEP = struct.Struct("2q")
-# A job is its program and arguments, then a record for even steps and one for odd steps: the claim
-# counter, the barrier function and the program again, which that function needs.
-_COUNTERS = (16, 32)  # in cache lines of their own
-_JOB_SLOTS = 48
+# A job is its program and arguments, then a record for even steps and one for odd steps. A record
+# is the claim counters, and after the first the barrier function and the program, which that needs.
+_COUNTERS = (QUEUE_SLOTS, (1 + QUEUES) * QUEUE_SLOTS)
+_JOB_SLOTS = (1 + 2 * QUEUES) * QUEUE_SLOTS
 
 _forked = False
 
@@ -72,6 +72,11 @@ class Program:
         self.run(self.steps, arguments, threads)
 
 
+def _clear_counters(v: Builder, record: Pointer, threads: Index) -> None:
+    with v.loop(v.minimum(v.maximum(v.index(threads), 1), QUEUES)) as queue:
+        (record + queue * QUEUE_SLOTS).store(v.index(0))
+
+
 def _run_steps(
     v: Builder, job: Pointer, thread: Index, threads: Index, barrier: Callable[[], None]
 ) -> None:
@@ -81,8 +86,8 @@ def _run_steps(
             barrier()
         even, odd = (v.index(slot) for slot in _COUNTERS)
         is_even = (index & 1).equals(0)
-        with v.when(v.index(thread).equals(0)):  # the next step's counter is idle until then
-            (job + v.select(is_even, odd, even)).store(v.index(0))
+        with v.when(v.index(thread).equals(0)):  # the next step's counters are idle until then
+            _clear_counters(v, job + v.select(is_even, odd, even), threads)
         step = program + (openmp.SLOTS + 1) + 2 * index
         function, block = v.pointer(step.load(), U8), arguments + (step + 1).load()
         team, claimed = f"{v.index(thread)}, {v.index(threads)}", job + v.select(is_even, even, odd)
@@ -103,8 +108,8 @@ def _generate_launch(runtime: openmp.Runtime | None, v: Builder) -> None:
     """Its parameters are the program, the address of the argument blocks, and the threads."""
     program, arguments, threads = v.arguments, v.thread, v.threads
     job = v.stack(I64, _JOB_SLOTS)
-    for slot, value in {0: program.address, 1: arguments, _COUNTERS[0]: v.index(0)}.items():
-        (job + slot).store(value)
+    job.store(v.join([program.address, arguments]))
+    _clear_counters(v, job + _COUNTERS[0], threads)
     shared = (threads > 1) & (runtime is not None)
     if runtime is not None:
         with v.when(shared):

@@ -159,7 +159,8 @@ class _Thread:
 
     def _share(self, band: Value, bands: Value, shortest: Value, few: bool) -> None:
         v, kernel, held = self.v, self.kernel, self.v.variable(self.v.index(-1))
-        with v.claim(self.instances * bands * self.stripes, at_least=shortest) as piece:
+        pieces = self.instances * bands * self.stripes
+        with v.claim(pieces, at_least=shortest, by_share=not few) as piece:
             number = piece // self.stripes
             instance, first_row = (
                 (number, v.index(0)) if few else (number // bands, number % bands * band)

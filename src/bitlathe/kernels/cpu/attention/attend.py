@@ -88,7 +88,7 @@ class Attend:
 
         parts = v.select(is_split, segments, 1)
         # Heads are innermost, since each lies right after the last in its pages.
-        with v.claim(pieces * parts) as item:
+        with v.claim(pieces * parts, by_share=not self.is_cached) as item:
             piece, part = (
                 Piece(operands, item // heads // parts, item % heads),
                 item // heads % parts,
