@@ -81,10 +81,9 @@ def program_of(steps: Sequence[Step]) -> Program:
 
 
 class Argument(NamedTuple):
-    """A slot that an eager call fills with its argument of this number, plus `offset`."""
+    """A slot that an eager call fills with its argument of this number."""
 
     number: int
-    offset: int = 0
 
 
 class NativeCall:
@@ -99,13 +98,15 @@ class NativeCall:
         self._shared_bytes = max(each.shared_bytes for each in wanted)
         # The address of the scratch memory is appended to each call's arguments.
         slots = [Argument(-1) if isinstance(slot, Scratch) else slot or 0 for slot in slots]
-        self._open = [(at, *slot) for at, slot in enumerate(slots) if isinstance(slot, Argument)]
+        self._open = [
+            (at, slot.number) for at, slot in enumerate(slots) if isinstance(slot, Argument)
+        ]
         self._block = array("q", [0 if isinstance(slot, Argument) else slot for slot in slots])
 
     def __call__(self, *arguments: int) -> None:
         threads = 1 if self._is_small else team_size()
         _, memory, _owner = scratch(threads * self._thread_bytes + self._shared_bytes)
         block, program, arguments = self._block[:], self._program, (*arguments, memory)
-        for at, number, offset in self._open:
-            block[at] = arguments[number] + offset
+        for at, number in self._open:
+            block[at] = arguments[number]
         program.run(program.steps, block.tobytes(), threads)

@@ -19,10 +19,7 @@ from bitlathe.kernels.problems.geometry import Geometry
 from bitlathe.kernels.tables.conv import CONV, settle_conv_route
 from bitlathe.ops._conv_settings import Settings, per_axis
 from bitlathe.ops._layer_operator import Launch, LayerOperator
-from bitlathe.ops._operands import (
-    autocast,
-    require_device,
-)
+from bitlathe.ops._operands import autocast, require_device
 from bitlathe.ops._qweight import QWeight
 from bitlathe.ops._registry import header_of
 
@@ -33,7 +30,7 @@ def convolution(x: Tensor, weight: QWeight, bias: Tensor | None, settings: Setti
         return traced_convolution(x, weight._buffer, bias, weight._description, settings)
     if x.requires_grad and is_grad_enabled():
         x, settings = _evenly_padded(x, settings)
-    return _CONVOLUTION(x, weight, bias, settings)
+    return _CONVOLUTION.apply(x, weight, bias, settings)
 
 
 def traced_convolution(

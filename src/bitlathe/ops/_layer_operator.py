@@ -38,7 +38,7 @@ class LayerOperator(Operator):
         torch.library.register_vmap(self.op, self._run_batched)
         torch.library.register_autograd(self.op, self._op_backward, setup_context=self._op_context)
 
-    def __call__(self, x: Tensor, weight: QWeight, bias: Tensor | None, settings: Any) -> Tensor:
+    def apply(self, x: Tensor, weight: QWeight, bias: Tensor | None, settings: Any) -> Tensor:
         if is_any_autocast_enabled():
             x = autocast(x)
         tensors = (x,) if bias is None else (x, bias if bias.dtype is x.dtype else bias.to(x.dtype))

@@ -11,10 +11,7 @@ from bitlathe.dispatch import Choice
 from bitlathe.kernels.problems.linear import MANY_ROWS, LinearCall, LinearProblem
 from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._layer_operator import Launch, LayerOperator
-from bitlathe.ops._operands import (
-    require_device,
-    require_tensor,
-)
+from bitlathe.ops._operands import require_device, require_tensor
 from bitlathe.ops._qweight import QWeight, require_qweight
 from bitlathe.ops._registry import header_of
 
@@ -25,13 +22,14 @@ def linear(x: Tensor, weight: QWeight, bias: Tensor | None = None) -> Tensor:
     A stack of matrices `[*stack, outputs, inputs]` takes `x` as `[*stack, ..., inputs]` and the
     bias as `[*stack, outputs]`. Gradients reach `x` and the bias.
     """
-    require_tensor("input", x)
-    require_qweight(weight)
-    if bias is not None:
+    if not (isinstance(x, Tensor) and type(weight) is QWeight):
+        require_tensor("input", x)
+        require_qweight(weight)
+    if not (bias is None or isinstance(bias, Tensor)):
         require_tensor("bias", bias)
     if is_dynamo_compiling():
         return traced_linear(x, weight._buffer, bias, weight._description)
-    return _LINEAR(x, weight, bias, None)
+    return _LINEAR.apply(x, weight, bias, None)
 
 
 class _Linear(LayerOperator):

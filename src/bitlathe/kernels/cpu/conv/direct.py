@@ -64,18 +64,14 @@ class Direct:
 
     def generate(self, v: Builder) -> None:
         frame, width = Frame(v, DirectSlots, self.blocks), self._tile(v.target).columns
-        window, outputs = (
-            Window(frame, self.types[0], self.product.activation),
-            frame.common.outputs,
-        )
+        window = Window(frame, self.types[0], self.product.activation)
+        outputs = frame.common.outputs
         stripes = (outputs + (width - 1)) // width
         with frame.share(frame.common.groups, stripes) as piece:
             with window.follow(piece):
                 self._fill(window, piece.group * frame.common.inputs)
             number, within = piece.group * stripes + piece.stripe, piece.stripe * width
-            weights = (
-                frame.v.pointer(frame.addresses.weight, U32) + number * frame.own.step_count * width
-            )
+            weights = v.pointer(frame.addresses.weight, U32) + number * frame.own.step_count * width
             first, count = piece.group * outputs + within, v.minimum(outputs - within, width)
             stripe = Stripe(piece.box, self.types[1], first, count, width)
             with stripe.writing(self.epilogue) as put:

@@ -25,12 +25,8 @@ class Images:
     def range(self, frame: Frame, weights: PackedMatrix) -> CodeRange:
         """Codes come with their range, since layers that share them may have several."""
         assert self.fixed is not None
-        is_given = self.types[0] == I8
-        ends = (
-            frame.v.pointer(frame.addresses.x_range, F32)
-            if is_given
-            else weights.extra("input_range")
-        )
+        given = frame.v.pointer(frame.addresses.x_range, F32)
+        ends = given if self.types[0] == I8 else weights.extra("input_range")
         low, high = ends.load(), (ends + 1).load()
         if self.fixed.has_zero_point:
             return CodeRange.of(low, high)

@@ -62,10 +62,8 @@ class InBytes:
     epilogue: ConvEpilogue = UNCHANGED
 
     def generate(self, v: Builder) -> None:
-        frame, (tallest, width) = (
-            Frame(v, _Slots, self.images.blocks),
-            self.arithmetic.tile(v.target),
-        )
+        frame = Frame(v, _Slots, self.images.blocks)
+        (tallest, width) = self.arithmetic.tile(v.target)
         groups, inputs, outputs = frame.common.groups, frame.common.inputs, frame.common.outputs
         packed = v.pointer(frame.addresses.weight, U8)
         weights = PackedMatrix(self.arithmetic.weights, packed, groups * outputs, frame.own.columns)
@@ -95,9 +93,8 @@ class InBytes:
             compensation, blank = v.variable(v.constant(0, F32, width)), v.stack(U8, BLOCK)
             with v.when(zero.differs(0)):
                 blank.store(window.zeros(BLOCK))
-                compensation.value = (
-                    filters.times([blank], lambda _: v.index(0)).load(width).to(F32)
-                )
+                of_zeros = filters.times([blank], lambda _: v.index(0))
+                compensation.value = of_zeros.load(width).to(F32)
             count = v.index(width) if self.fills_stripes else v.minimum(outputs - within, width)
             scale = filters.scale * levels.scale
             stripe = Stripe(

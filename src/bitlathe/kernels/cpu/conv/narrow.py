@@ -69,10 +69,7 @@ class Narrow:
         window, matrix = Window(frame, source, self._plain_sum), None
         if self.weights is not None:
             matrix = PackedMatrix(
-                self.weights,
-                frame.v.pointer(frame.addresses.weight, U8),
-                outputs,
-                frame.own.columns,
+                self.weights, v.pointer(frame.addresses.weight, U8), outputs, frame.own.columns
             )
             window = self.images.float_window(frame, matrix)
         slab, height = frame.own.slab, _SUMS * min(v.lanes(), PANEL) // PANEL
@@ -81,9 +78,7 @@ class Narrow:
             start, rows = piece.group * slab, piece.box.rows
             count = v.minimum(outputs - start, slab)
             pixels = window.pixels(piece, self._inputs_of(start), self._inputs_of(count))
-            weights = (
-                frame.v.pointer(frame.addresses.weight, window.type) + start * frame.own.columns
-            )
+            weights = v.pointer(frame.addresses.weight, window.type) + start * frame.own.columns
             if matrix is not None:
                 weights = frame.memory(frame.own.decoded, F32)
                 with v.when(decoded.value.differs(start)):

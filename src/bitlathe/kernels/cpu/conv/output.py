@@ -88,9 +88,8 @@ class Stripe:
     def writing(self, epilogue: ConvEpilogue) -> Iterator[Put]:
         """The body must put every row of the box."""
         frame, finish = self.box.frame, epilogue.for_stripe(self)
-        out = frame.v.pointer(frame.addresses.out, self.type) + frame.out_channels.offset(
-            self.first
-        )
+        out = frame.v.pointer(frame.addresses.out, self.type)
+        out += frame.out_channels.offset(self.first)
         store = self._spill if frame.out_channels.block == 1 else self._store
 
         def put(row: Value, totals: Value) -> None:
@@ -125,10 +124,8 @@ class Stripe:
         with v.loop(0, self.count, CHUNK) as channel, v.loop(0, rows, CHUNK) as start:
             first = v.maximum(v.minimum(start, rows - CHUNK), 0)  # the last chunk steps back
             stop, lanes = v.minimum(first + CHUNK, rows), v.minimum(self.count - channel, CHUNK)
-            spill, planes = (
-                frame.memory(frame.common.spill, self.type) + channel,
-                out + channel * plane,
-            )
+            spill = frame.memory(frame.common.spill, self.type) + channel
+            planes = out + channel * plane
             place = (places + first).load()
             together = (rows >= CHUNK) & ((places + (stop - 1)).load() - place).equals(CHUNK - 1)
             with v.when(together):

@@ -71,10 +71,8 @@ class Paired(Direct):
         own = (frame.own.step_count - shared) >> 1
         with loops(v, box.lengths, (1, 1, 2, tall)) as indices:
             sample, _, y, x = indices
-            corner, count = (
-                window.start + dot(indices, frame.pitches),
-                v.minimum(width - x, tall),
-            )
+            corner = window.start + dot(indices, frame.pitches)
+            count = v.minimum(width - x, tall)
             pixels = [corner + v.minimum(count - 1, row) * frame.pitches[3] for row in range(tall)]
             common = self._sum(frame, pixels, weights, v.index(0), shared)
             with v.loop(v.minimum(height - y, 2)) as line:

@@ -69,10 +69,8 @@ class Patches:
     def generate(self, v: Builder) -> None:
         frame = Frame(v, _Slots, self.images.blocks)
         outputs, width = frame.common.outputs, self.arithmetic.tile(v.target).columns
-        packed, all_outputs = (
-            frame.v.pointer(frame.addresses.weight, U8),
-            frame.common.groups * outputs,
-        )
+        packed = v.pointer(frame.addresses.weight, U8)
+        all_outputs = frame.common.groups * outputs
         weights = PackedMatrix(self.arithmetic.weights, packed, all_outputs, frame.own.columns)
         if self.skips_zeros:
             weights = SomeBlocks.of(

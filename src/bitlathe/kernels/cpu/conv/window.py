@@ -69,11 +69,8 @@ class Window:
         frame, v, is_needed = self.frame, self.frame.v, self.frame.common.in_place.equals(0)
         with self.follow(piece), v.when(is_needed):
             self.fill(first, channels)
-        corner = (
-            frame.v.pointer(frame.addresses.x, self.type)
-            + dot(piece.box.firsts, frame.pitches)
-            + first
-        )
+        corner = v.pointer(frame.addresses.x, self.type) + first
+        corner += dot(piece.box.firsts, frame.pitches)
         return v.pointer(v.select(is_needed, self.start.address, corner.address), self.type)
 
     def _copy_pixels(self, first: Value, channels: Value) -> None:
@@ -81,10 +78,8 @@ class Window:
         x = v.pointer(frame.addresses.x, self.source)
         widest = 2 * CHUNK if layout.block else max(2 * CHUNK, v.lanes(self.source))
         with self._lines() as (line, pixels), v.loop(self._extents[-1]) as index:
-            offset, pixel = (
-                line + (self._columns + index).load(),
-                pixels + index * frame.common.pitch,
-            )
+            offset = line + (self._columns + index).load()
+            pixel = pixels + index * frame.common.pitch
             with v.when(offset < 0), v.loop(0, channels, CHUNK) as channel:
                 (pixel + channel).store(self.zeros())
             with v.when(offset >= 0):

@@ -93,7 +93,7 @@ class Winograd:
         images, inputs, outputs = self.images, frame.common.inputs, frame.common.outputs
         weights = PackedMatrix(
             self.weights,
-            frame.v.pointer(frame.addresses.weight, U8),
+            v.pointer(frame.addresses.weight, U8),
             frame.common.groups * outputs,
             9 * inputs,
         )

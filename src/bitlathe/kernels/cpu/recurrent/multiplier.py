@@ -83,11 +83,9 @@ class Multiplier:
 
     def generate(self, v: Builder) -> None:
         request = Request(*((v.arguments + slot).load() for slot in range(len(Request._fields))))
-        arithmetic, room, few = (
-            self.arithmetic,
-            v.pointer(request.room, U8),
-            request.rows <= FEW_ROWS,
-        )
+        arithmetic = self.arithmetic
+        room = v.pointer(request.room, U8)
+        few = request.rows <= FEW_ROWS
         sides = request.outputs, request.columns, request.output_stride, request.column_stride
         weights = StridedMatrix(v.pointer(request.weights, self.source.type), *sides)
         padded, width = round_up(request.columns, BLOCK), self.width(v.target)
