@@ -1,6 +1,7 @@
 """Which models and calls our loop serves. Each matches eager, whichever loop runs it."""
 
 import copy
+import sys
 
 import peft
 import pytest
@@ -208,6 +209,12 @@ def test_a_private_name_that_is_gone_costs_only_speed(name, value, monkeypatch):
         ours, choices = explained(model, TOKENS, max_new_tokens=3)
     assert len(warned) == 1 and "generate.native" not in [choice.kernel for choice in choices]
     assert torch.equal(ours, eager.generate(TOKENS, max_new_tokens=3))
+
+
+def test_so_does_an_interface_that_cannot_be_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitlathe.integrations.generation.generate", None)
+    with pytest.warns(RuntimeWarning, match="transformers' own loop"):
+        assert "generate" not in vars(bl.compile(causal_model()))
 
 
 def test_our_loop_needs_none_of_transformers_decoding_methods(models, monkeypatch):

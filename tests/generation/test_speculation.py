@@ -1,11 +1,13 @@
 """Drafts save passes and change nothing else. Neither does the company that a request keeps."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 import bitlathe as bl
-from bitlathe.generation.batch import Batch
+from bitlathe.generation import batch
 from bitlathe.generation.drafts import Costs, Experience, Lookup
 from bitlathe.generation.sampling import Policy, Sampling
 from support.generation import DETAILS, explained, native
@@ -20,7 +22,7 @@ def model():
 
 @pytest.fixture(autouse=True)
 def _no_clock(monkeypatch):
-    monkeypatch.setattr(Costs, "note", lambda *_: None)
+    monkeypatch.setattr(batch, "perf_counter", itertools.count().__next__)
 
 
 def plain(model, *args, **options):
@@ -64,6 +66,15 @@ def test_drafts_stop_when_they_fail_and_resume_when_they_would_not():
     assert np.mean(counts[300:400]) < 0.5 and counts[-1] >= 8
 
 
+@pytest.mark.parametrize(("row_cost", "drafts"), [(0.01, 2), (0.45, 0)])
+def test_drafts_are_few_where_rows_prove_dear(row_cost, drafts):
+    costs, chances = Costs(), [0.3, 0.09]
+    for step in range(12):
+        rows = 1 + (step and costs.best_count(1, chances))
+        costs.note(rows, 0.04 * (1 + row_cost * (rows - 1)))
+    assert costs.best_count(1, chances) == drafts
+
+
 def test_requests_join_and_leave_a_running_batch(model):
     decoder, _ = model.generate.decoders.open("int16")
 
@@ -75,13 +86,13 @@ def test_requests_join_and_leave_a_running_batch(model):
 
     requests = [(range(3, 9), 30), (range(10, 120), 9), ([7], 20), (range(50, 60), 40)]
     *jobs, abandoned = (job(*request) for request in requests)
-    batch = Batch(decoder, [abandoned], pass_tokens=32)
+    running = batch.Batch(decoder, [abandoned], pass_tokens=32)
     for newcomer in jobs:
-        batch.step()
-        batch.jobs.append(newcomer)
-    batch.jobs.remove(abandoned)
-    batch.run()
-    assert batch.passes < 40 and not abandoned.is_done
+        running.step()
+        running.jobs.append(newcomer)
+    running.jobs.remove(abandoned)
+    running.run()
+    assert running.passes < 40 and not abandoned.is_done
     for done, (prompt, tokens) in zip(jobs, requests, strict=False):
         expected, _ = plain(model, torch.tensor([list(prompt)]), max_new_tokens=tokens)
         assert done.ids.tolist() == expected.tolist()

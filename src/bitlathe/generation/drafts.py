@@ -18,8 +18,8 @@ _MOST_REMEMBERED = 200_000
 # Two memories say what follows the last n tokens: the text itself, and the model's own first
 # choices in earlier passes, even after drafts that proved wrong. For each n, longest first, this
 # is how often such a guess is right, until a sequence's own record says otherwise.
-_IN_TEXT = {8: 0.92, 4: 0.72, 3: 0.52, 2: 0.34, 1: 0.14}
-_BY_MODEL = {3: 0.5, 2: 0.34, 1: 0.18}
+_IN_TEXT = {8: 0.9, 4: 0.65, 3: 0.45, 2: 0.3, 1: 0.08}
+_BY_MODEL = {3: 0.45, 2: 0.3, 1: 0.12}
 _LONGEST = max(_IN_TEXT)
 _PRIOR_WEIGHT, _FADING = 6.0, 0.97
 
@@ -36,7 +36,7 @@ class Costs:
     def __init__(self) -> None:
         self._level: float | None = None
         self._usual = [math.log(1 + 0.07 * max(rows - 1, 0)) for rows in range(MOST_ROWS + 1)]
-        self._added = self._usual.copy()
+        self._added, self._tries = self._usual.copy(), [0] * len(self._usual)
 
     def note(self, rows: int, seconds: float) -> None:
         if rows > MOST_ROWS:
@@ -44,10 +44,15 @@ class Costs:
         measured = math.log(seconds) - self._added[rows]
         level = measured if self._level is None else self._level
         surprise = min(max(measured - level, -0.3), 0.3)  # the thread may have been interrupted
-        self._level = level + 0.3 * surprise
-        self._added[rows] += 0.06 * surprise
+        # The first few times, the number of rows takes the blame, and so do larger untried ones.
+        self._tries[rows] += 1
+        blame = max(1 / (self._tries[rows] + 0.5), 0.05)
+        self._level = level + 0.3 * (1 - blame) * surprise
+        for count in range(rows, len(self._added)):
+            if count == rows or not self._tries[count]:
+                self._added[count] += blame * surprise
         # A number that once seemed dear is never tried again, unless that is slowly forgotten.
-        self._added = [x + 0.002 * (y - x) for x, y in zip(self._added, self._usual, strict=True)]
+        self._added = [x + 0.001 * (y - x) for x, y in zip(self._added, self._usual, strict=True)]
 
     def best_count(self, rows: int, chances: list[float]) -> int:
         """How many of these drafts to add to that many rows."""
