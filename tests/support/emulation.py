@@ -1,7 +1,8 @@
 """Running emitted objects under qemu-user, in place of the native launch.
 
 A program is linked with a few instructions that map a file and call its steps on one thread. The
-file holds the argument blocks and a copy of every tensor that they point into.
+file holds the argument blocks and a copy of every tensor that they point into, directly or
+through a table of addresses.
 """
 
 import ctypes
@@ -50,6 +51,7 @@ _RUNNER = {
 
 _functions = []  # (module, name)
 _storages = weakref.WeakValueDictionary()  # whatever `data_ptr` was asked about
+_tables = weakref.WeakValueDictionary()  # those of int64, which may hold addresses in turn
 
 
 def missing_tools(architecture):
@@ -80,6 +82,8 @@ def install(names):
         if address:
             storage = tensor.untyped_storage()
             _storages[id(storage)] = storage
+            if tensor.dtype == torch.int64:
+                _tables[id(storage)] = storage
         return address
 
     Module.load = load_foreign
@@ -135,15 +139,23 @@ def _run(steps, arguments):
     callees = tuple(pair for pair in enumerate(slots) if 0 <= pair[1] - _FAKE < len(_functions))
     spans = sorted({(s.data_ptr(), s.nbytes()) for s in _storages.values()}, key=lambda s: -s[1])
     image, places = bytearray(_BLOCKS + len(arguments)), {}
-    for index, slot in enumerate(slots):
-        span = next((span for span in spans if 0 <= slot - span[0] < span[1]), None)
+    tables = {(s.data_ptr(), s.nbytes()) for s in _tables.values()}
+
+    def moved(word):
+        span = next((span for span in spans if 0 <= word - span[0] < span[1]), None)
         if span is None:
-            continue
+            return word
         if span not in places:
-            image += bytes(64 + (span[0] - len(image)) % 64)
-            places[span] = len(image)
-            image += ctypes.string_at(*span)
-        slots[index] = _BASE + places[span] + slot - span[0]
+            image.extend(bytes(64 + (span[0] - len(image)) % 64))
+            place = places[span] = len(image)
+            image.extend(ctypes.string_at(*span))
+            if span in tables:
+                words = f"{span[1] // 8}q"
+                inner = [*map(moved, struct.unpack_from(words, image, place))]
+                struct.pack_into(words, image, place, *inner)
+        return _BASE + places[span] + word - span[0]
+
+    slots = [*map(moved, slots)]
     struct.pack_into(f"{len(slots)}q", image, _BLOCKS, *slots)
 
     with tempfile.TemporaryFile() as file:

@@ -146,7 +146,12 @@ class PageTable:
     def __init__(self, shelves: int) -> None:
         self.pages: dict[tuple[int, int], Tensor] = {}  # by the page's number and its shelf
         self.addresses = np.zeros((0, shelves), np.int64)  # the same, for generated code
-        self.address = 0  # of that array
+        self._tensor = torch.from_numpy(self.addresses)
+
+    @property
+    def address(self) -> int:
+        """Of `addresses`."""
+        return self._tensor.data_ptr()
 
     def put(self, number: int, shelf: int, page: Tensor) -> None:
         if number >= len(self.addresses):
@@ -172,7 +177,7 @@ class PageTable:
         return keys, values
 
     def _hold(self, addresses: np.ndarray[tuple[int, int], np.dtype[np.int64]]) -> None:
-        self.addresses, self.address = addresses, addresses.ctypes.data
+        self.addresses, self._tensor = addresses, torch.from_numpy(addresses)
 
 
 RUN = 48  # the most tokens in one row of a table of runs: whole register tiles, and whole cells
