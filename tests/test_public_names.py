@@ -14,7 +14,8 @@ from support.manual import PAGES, text_of
 
 EXPORTS = {
     bl: "BitlatheConfig QTensor QType QWeight Scheme UnsupportedError blas compare compile "
-    "dequantize explain limit_isa load merge_adapters nn ops quantize quantize_dynamic report save",
+    "dequantize explain limit_isa load merge_adapters nn ops quantize quantize_dynamic report "
+    "round_gradients save",
     bl.nn: "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Embedding GRU "
     "GRUCell LSTM LSTMCell Linear RNN RNNCell",
     bl.ops: "conv2d elementwise embedding filter_from_layout filter_to_layout from_layout linear "

@@ -18,6 +18,7 @@ from bitlathe.models.dynamic import quantize_dynamic
 from bitlathe.models.report import report
 from bitlathe.ops._qtensor import QTensor, QType
 from bitlathe.ops._qweight import QWeight
+from bitlathe.ops._rounding import round_gradients
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,5 +41,6 @@ __all__ = [
     "quantize",
     "quantize_dynamic",
     "report",
+    "round_gradients",
     "save",
 ]

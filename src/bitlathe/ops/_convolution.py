@@ -21,7 +21,7 @@ from bitlathe.ops._conv_settings import Settings, per_axis
 from bitlathe.ops._layer_operator import Launch, LayerOperator
 from bitlathe.ops._operands import autocast, require_device
 from bitlathe.ops._qweight import QWeight
-from bitlathe.ops._registry import header_of
+from bitlathe.ops._registry import DEQUANTIZE_OP, header_of
 
 
 def convolution(x: Tensor, weight: QWeight, bias: Tensor | None, settings: Settings) -> Tensor:
@@ -92,8 +92,9 @@ class _Convolution(LayerOperator):
         return torch.convolution(x, _filter(matrix, settings), bias, *_torch_arguments(settings))
 
     def input_gradient(
-        self, dy: Tensor, matrix: Tensor, shape: torch.Size, settings: Settings
+        self, dy: Tensor, buffer: Tensor, description: str, shape: torch.Size, settings: Settings
     ) -> Tensor:
+        matrix = DEQUANTIZE_OP(buffer, description, dy.dtype)
         x, wanted = dy.new_zeros(1).expand(shape), (True, False, False)  # only its shape counts
         arguments = dy, x, _filter(matrix, settings), None, *_torch_arguments(settings), wanted
         return torch.ops.aten.convolution_backward(*arguments)[0]  # type: ignore[no-any-return]

@@ -69,7 +69,7 @@ class LayerOperator(Operator):
 
     @abstractmethod
     def input_gradient(
-        self, dy: Tensor, matrix: Tensor, shape: torch.Size, settings: Any
+        self, dy: Tensor, buffer: Tensor, description: str, shape: torch.Size, settings: Any
     ) -> Tensor: ...
 
     @abstractmethod
@@ -114,10 +114,7 @@ class LayerOperator(Operator):
     def _gradients(
         self, ctx: Any, dy: Tensor, buffer: Tensor, description: str, x: bool, bias: bool = False
     ) -> tuple[Tensor | None, Tensor | None]:
-        dx = None
-        if x:
-            matrix = DEQUANTIZE_OP(buffer, description, dy.dtype)
-            dx = self.input_gradient(dy, matrix, ctx.shape, ctx.settings)
+        dx = self.input_gradient(dy, buffer, description, ctx.shape, ctx.settings) if x else None
         return dx, self.bias_gradient(dy, description) if bias else None
 
     def _run_op(self, x: Tensor, buffer: Tensor, bias: Any, description: str, *rest: Any) -> Any:

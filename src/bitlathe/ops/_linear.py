@@ -7,13 +7,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from bitlathe.dispatch import Choice
-from bitlathe.kernels.problems.linear import MANY_ROWS, LinearCall, LinearProblem
+from bitlathe.dispatch import Choice, record
+from bitlathe.kernels.problems.linear import (
+    MANY_ROWS,
+    GradientProblem,
+    LinearCall,
+    LinearKernel,
+    LinearProblem,
+)
+from bitlathe.kernels.tables.backward import LINEAR_BACKWARD
 from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._layer_operator import Launch, LayerOperator
-from bitlathe.ops._operands import require_device, require_tensor
+from bitlathe.ops._operands import is_observed, is_plain, require_device, require_tensor
 from bitlathe.ops._qweight import QWeight, require_qweight
-from bitlathe.ops._registry import header_of
+from bitlathe.ops._registry import DEQUANTIZE_OP, header_of, weight_of
+from bitlathe.ops._rounding import ROUNDS_GRADIENTS
 
 
 def linear(x: Tensor, weight: QWeight, bias: Tensor | None = None) -> Tensor:
@@ -55,9 +63,7 @@ class _Linear(LayerOperator):
         choice, kernel = LINEAR.choose(
             LinearProblem(format, route, x.dtype, device, min(rows, MANY_ROWS))
         )
-        call = kernel(layout if len(layout.shape) == 2 else weight._matrix(0)._layout)
-        if len(layout.shape) > 2:
-            call = _for_each_matrix(call, layout.matrices)
+        call = _bound(kernel, weight)
 
         def launch(x: Tensor, buffer: Tensor, bias: Tensor | None) -> Tensor:
             out = x.new_empty(*shape)  # torch parses loose sizes faster than a tuple
@@ -75,9 +81,23 @@ class _Linear(LayerOperator):
         return (y if bias is None else y + bias.unsqueeze(-2)).view(*x.shape[:-1], y.shape[-1])
 
     def input_gradient(
-        self, dy: Tensor, matrix: Tensor, shape: torch.Size, settings: None
+        self, dy: Tensor, buffer: Tensor, description: str, shape: torch.Size, settings: None
     ) -> Tensor:
-        return self.in_float(dy, matrix.mT, None, None)
+        dy = dy.contiguous()
+        if is_observed() or not is_plain(dy) or (dy.requires_grad and torch.is_grad_enabled()):
+            # A tracer or a second derivative has to follow the product.
+            return self.in_float(dy, DEQUANTIZE_OP(buffer, description, dy.dtype).mT, None, None)
+        weight, rounded = weight_of(buffer, description), ROUNDS_GRADIENTS.get()
+        prepared = weight._prepared.recall(("backward", rounded), [dy])
+        if prepared is None:
+            problem = GradientProblem(weight._header.format, dy.dtype, dy.device.type, rounded)
+            choice, kernel = LINEAR_BACKWARD.choose(problem)
+            prepared = choice, _bound(kernel, weight)
+            weight._prepared.keep(("backward", rounded), [dy], prepared)
+        (choice, call), layout, dx = prepared, weight._layout, dy.new_empty(shape)
+        record(choice)
+        call(dy, weight._buffer, None, dx, dy.numel() // (layout.matrices * layout.rows))
+        return dx
 
     def bias_gradient(self, dy: Tensor, description: str) -> Tensor:
         *stack, outputs, _ = header_of(description).shape
@@ -92,7 +112,12 @@ _LINEAR = _Linear("linear")
 traced_linear = _LINEAR.traced
 
 
-def _for_each_matrix(call: LinearCall, count: int) -> LinearCall:
+def _bound(kernel: LinearKernel, weight: QWeight) -> LinearCall:
+    """A stack takes one call for each matrix."""
+    if len(weight.shape) == 2:
+        return kernel(weight._layout)
+    call, count = kernel(weight._matrix(0)._layout), weight._layout.matrices
+
     def call_each(x: Tensor, buffer: Tensor, bias: Tensor | None, out: Tensor, rows: int) -> None:
         inputs, outputs = x.view(count, rows, -1), out.view(count, rows, -1)
         for index, matrix in enumerate(buffer.view(count, -1)):

@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from statistics import median
@@ -34,6 +34,7 @@ class _Run:
     model: Any
     optimizer: torch.optim.Optimizer
     ids: Tensor
+    rounds_gradients: bool = False
     losses: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
 
@@ -47,7 +48,7 @@ class _Run:
 
     def step(self) -> None:
         started = perf_counter()
-        with torch.enable_grad():
+        with torch.enable_grad(), bl.round_gradients(self.rounds_gradients):
             loss = _loss(self.model, self.ids)
             loss.backward()
         self.optimizer.step()
@@ -79,6 +80,8 @@ def run(options: Options) -> Iterator[Result]:
         **{f"bitlathe {scheme}": bl.quantize(subject.twin().model, scheme) for scheme in SCHEMES},
     }
     runs = {name: _Run.on(base, ids) for name, base in bases.items()}
+    rounding = _Run.on(bl.quantize(subject.twin().model, SCHEMES[0]), ids)
+    runs[f"bitlathe {SCHEMES[0]}, rounded gradients"] = replace(rounding, rounds_gradients=True)
     with options.step(f"Training for {STEPS} steps, in turns"):
         peaks = {name: each.first_step() for name, each in runs.items()}
         for _ in range(STEPS - 1):

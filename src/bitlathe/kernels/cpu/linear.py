@@ -68,7 +68,7 @@ class Linear:
     dtype: torch.dtype  # of `x` and the bias
     epilogue: Expression  # of `Totals` and of operands, which are numbered from 1
     source: Source = PACKED
-    few_rows: bool | None = None  # whether there are `FEW_ROWS` or less; None serves either
+    few_rows: bool | None = None  # True streams up to `FEW_ROWS`, False stages any, None picks
     is_encoded: bool = False  # an earlier step has encoded the rows, and `x` is their start
     # Each thread encodes the bands that it needs, where otherwise the team would encode all rows
     # together first. Several instances need this, unless `is_encoded`.
@@ -107,7 +107,7 @@ class Linear:
             with v.when((thread.rows > 0) & (thread.rows <= FEW_ROWS)):
                 thread.share_few_rows()
         if self.few_rows is not True:
-            with v.when(thread.rows > FEW_ROWS):
+            with v.when(thread.rows > (FEW_ROWS if self.few_rows is None else 0)):
                 thread.share_many_rows()
 
     def _row_bytes(self, columns: Slot) -> Slot:

@@ -14,7 +14,12 @@ from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8, U32
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip, uniform_columns
-from bitlathe.kernels.cpu.refinements import column_scaled, low_rank_block, rotated_chunks
+from bitlathe.kernels.cpu.refinements import (
+    BlockReader,
+    column_scaled,
+    low_rank_block,
+    rotated_chunks,
+)
 from bitlathe.kernels.problems.linear import LookupKernel, LookupProblem
 
 # Row numbers count through the whole stack. A null `picks` means all rows in order.
@@ -49,8 +54,15 @@ def decode_row(v: Builder, matrix: PackedMatrix, row: Value) -> Iterator[tuple[V
         block = decode_block(v, strip, column)
         return block + low_rank_block(v, matrix, row, column) if format.rank else block
 
+    yield from in_input_space(v, matrix, unrotated)
+
+
+def in_input_space(
+    v: Builder, matrix: PackedMatrix, read: BlockReader
+) -> Iterator[tuple[Value, Value]]:
+    """As `decode_row`, for any row: the matrix's rotation and column scales are undone."""
     with (
-        rotated_chunks(v, unrotated, matrix.columns, format.rotation, inverse=True) as chunk,
+        rotated_chunks(v, read, matrix.columns, matrix.format.rotation, inverse=True) as chunk,
         v.loop(chunk.first, chunk.stop, BLOCK) as column,
     ):
         yield column, column_scaled(matrix, column, chunk.read(column))
@@ -69,10 +81,12 @@ def generate(problem: LookupProblem, v: Builder) -> None:
         for column, weights in decode_row(v, matrix, picked.value % rows):
             if type != F32:  # a grid may reach just past the largest half; no weight is infinite
                 weights = v.minimum(v.maximum(weights, -largest), largest)
-            _store(v, matrix, out + index * columns, column, weights.to(type))
+            store_block(v, matrix, out + index * columns, column, weights.to(type))
 
 
-def _store(v: Builder, matrix: PackedMatrix, row: Pointer, column: Value, weights: Value) -> None:
+def store_block(
+    v: Builder, matrix: PackedMatrix, row: Pointer, column: Value, weights: Value
+) -> None:
     count = matrix.columns - column
     if not matrix.format.permuted:
         (row + column).store(weights, count=count)

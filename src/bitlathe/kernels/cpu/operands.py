@@ -118,7 +118,7 @@ class Staged:
             return
         with v.loop(self.first, stop, arithmetic.segment) as column:
             for vector in range(self.vectors):
-                scaling, floats = source.scaling(column, vector), self._floats(column, vector)
+                scaling, floats = source.scaling(column, vector), self.scales(column, vector)
                 floats.store(scaling.scale)
                 if scaling.offset is not None:
                     (floats + self.stage.outputs).store(scaling.offset)
@@ -128,7 +128,7 @@ class Staged:
         return lambda *place: self.place(column, *place).load(self.lanes).view(weight)
 
     def scaling(self, column: Value, vector: int) -> Scaling:
-        floats, has_offset = self._floats(column, vector), self.stage.arithmetic.weights.offset
+        floats, has_offset = self.scales(column, vector), self.stage.arithmetic.weights.offset
         offset = (floats + self.stage.outputs).load(self.lanes) if has_offset else None
         return Scaling(floats.load(self.lanes), offset)
 
@@ -138,7 +138,8 @@ class Staged:
         block = self.buffer + (column - self.first) * per_column
         return (block + within * per_column).view(U32) + vector * self.lanes
 
-    def _floats(self, column: Value, vector: int) -> Pointer:
+    def scales(self, column: Value, vector: int) -> Pointer:
+        """F32: those of the segment at `column`. Any offsets follow the scales of all outputs."""
         segment = (column - self.first) >> self.stage.arithmetic.segment.bit_length() - 1
         floats = (self.buffer + self.stage.weight_bytes).view(F32)
         return floats + segment * (2 * self.stage.outputs) + vector * self.lanes

@@ -41,6 +41,20 @@ LinearKernel = Callable[[Panels], LinearCall]
 
 
 @dataclass(frozen=True)
+class GradientProblem:
+    """`dy @ weight`. A `LinearKernel` serves it, with `dy` for `x` and no bias."""
+
+    weights: WeightFormat
+    dtype: torch.dtype
+    device: str
+    rounded: bool  # whether it may multiply in int8
+
+    def __str__(self) -> str:
+        gradient = f"{dtype_name(self.dtype)}{', rounded to int8,' * self.rounded}"
+        return f"{gradient} x the transpose of {self.weights}, on {self.device}"
+
+
+@dataclass(frozen=True)
 class LookupProblem:
     """Decode some rows of a weight: an embedding, or with every row, dequantizing."""
 

@@ -1,7 +1,8 @@
 """Where a matmul's weights come from. A source reads its own layout, and hands the driver operands.
 
-packed    a quantized matrix in panels, as `formats/panels.py` draws it
-    strided   a plain matrix of floats or int8, transposed or not
+packed      a quantized matrix in panels, as `formats/panels.py` draws it
+strided     a plain matrix of floats or int8, transposed or not
+transposed  the transpose of a packed one, for backward passes
 """
 
 from bitlathe.kernels.cpu.sources.packed import PACKED, PackedStripe

@@ -66,10 +66,10 @@ class StridedStripe:
     def stream_into(self, staged: Staged, column: Value) -> None:
         """Stage the block at `column`, and prefetch a later one."""
         self._prefetch(column + _COLUMNS_AHEAD, BLOCK, self._v.index(0), 1)
-        self._copy(staged, column, column + BLOCK)
+        self.copy(staged, column, column + BLOCK)
 
     def fill(self, staged: Staged, stop: Value) -> None:
-        self._copy(staged, staged.first, stop)
+        self.copy(staged, staged.first, stop)
 
     def fetching(self, staged: Staged, stop: Value, first: Value, rows: Value) -> Staged:
         height = self._tile.rows
@@ -79,7 +79,8 @@ class StridedStripe:
     def correction(self, rows: Callable[[], Sequence[EncodedRows]]) -> Correction:
         return lambda row, totals: totals
 
-    def _copy(self, staged: Staged, first: Value, stop: Value) -> None:
+    def copy(self, staged: Staged, first: Value, stop: Value) -> None:
+        """These columns, into their place in the stage."""
         v, lanes, depth = self._v, self.lanes, self._arithmetic.product.depth
         steps, by_columns = min(lanes, BLOCK // depth), self._matrix.column_stride.equals(1)
 
