@@ -73,9 +73,8 @@ class Matmul:
         if 1 in matrix_heights(self.v.target, self.arithmetic):
             self.stage()
         else:
-            self.pass_over(
-                self.weights.streamed(reads_ahead=reads_ahead), min(self.tile.rows, FEW_ROWS)
-            )
+            operands = self.weights.streamed(self.rows, reads_ahead=reads_ahead)
+            self.pass_over(operands, min(self.tile.rows, FEW_ROWS))
 
     def pass_over(self, operands: Operands, tallest: int) -> None:
         """Each tile of rows reads all columns of `operands`."""

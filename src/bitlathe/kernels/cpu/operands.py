@@ -11,7 +11,7 @@ from bitlathe.jit.values import Index, Pointer, Value, Variable
 from bitlathe.kernels.cpu.decode import Block, Scaling, Strip, scaling_in
 from bitlathe.kernels.cpu.products import Arithmetic
 
-_PREFETCH_BYTES = 1024
+NEAR = 1024  # bytes; a short distance to prefetch at
 _STAGED_BYTES = 16 << 10  # half of a small first-level cache
 
 # From a column within the block and a vector's number to that vector of weights.
@@ -42,7 +42,7 @@ class Decoded:
 
     arithmetic: Arithmetic
     strips: list[Strip]
-    reads_ahead: bool = True  # it prefetches the lines that it will want next
+    ahead: Value | int | None = NEAR  # it prefetches the lines this many bytes further on
     in_memory: ClassVar = False
 
     @property
@@ -55,9 +55,10 @@ class Decoded:
 
     def block(self, column: Value) -> BlockOperands:
         format, product = self.arithmetic.weights, self.arithmetic.product
-        for strip in self.strips[:: PANEL // self.lanes] if self.reads_ahead else ():
-            for line in range(format.number.bits):
-                (strip.block(column) + (_PREFETCH_BYTES + line * LINE)).prefetch(level=2)
+        if self.ahead is not None:
+            for strip in self.strips[:: PANEL // self.lanes]:
+                for line in range(format.number.bits):
+                    (strip.block(column) + self.ahead + line * LINE).prefetch(level=2)
         blocks = [Block(strip, column, self.arithmetic.image) for strip in self.strips]
         # Targets with no bfloat16 product do that route's arithmetic in floats.
         rounded = BF16 if format.is_rounded_by(self.arithmetic.route) else product.weight

@@ -9,11 +9,13 @@ from bitlathe.jit.types import U8
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks
 from bitlathe.kernels.cpu.decode import PackedMatrix
-from bitlathe.kernels.cpu.operands import Decoded, Prefetching, Staged
+from bitlathe.kernels.cpu.operands import NEAR, Decoded, Prefetching, Staged
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.refinements import expand
 from bitlathe.kernels.cpu.sources.source import Correction
 from bitlathe.kernels.cpu.strided_matrix import StridedMatrix
+
+_LONG_PANEL = 48 << 10  # bytes
 
 
 class PackedStripe:
@@ -31,8 +33,15 @@ class PackedStripe:
             scalings = (self._decoded.scaling(v.index(0), i) for i in range(self._decoded.vectors))
             self._scale = v.join([scaling.scale for scaling in scalings])
 
-    def streamed(self, *, reads_ahead: bool) -> Decoded:
-        return replace(self._decoded, reads_ahead=reads_ahead)
+    def streamed(self, rows: Value, *, reads_ahead: bool) -> Decoded:
+        """The processor's own prefetcher keeps up with one or two rows, and with long panels.
+
+        Otherwise it is better to ask for a whole stripe in advance.
+        """
+        panel_bytes = self._weights.panel_bytes
+        is_far = (rows > 2) & (panel_bytes <= _LONG_PANEL)
+        ahead = self._v.select(is_far, panel_bytes * (self._tile.columns // PANEL), NEAR)
+        return replace(self._decoded, ahead=ahead if reads_ahead else None)
 
     def fill(self, staged: Staged, stop: Value) -> None:
         if not self._stays_in_place:
@@ -45,7 +54,7 @@ class PackedStripe:
         """
         lines = self._weights.format.number.bits * self._tile.columns // PANEL
         share = ceil_div(self._v.index(lines), self._v.maximum(rows // self._tile.rows, 1))
-        operands = replace(self._decoded, reads_ahead=False) if self._stays_in_place else staged
+        operands = replace(self._decoded, ahead=None) if self._stays_in_place else staged
         return Prefetching(operands, self._upcoming, share)
 
     def correction(self, rows: Callable[[], Sequence[EncodedRows]]) -> Correction:

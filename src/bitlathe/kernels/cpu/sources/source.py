@@ -16,7 +16,7 @@ Correction = Callable[[Value, Value], Value]  # from a row of a tile and its tot
 class WeightStripe(Protocol):
     """The weights of one tile's width of outputs."""
 
-    def streamed(self, *, reads_ahead: bool) -> Operands:
+    def streamed(self, rows: Value, *, reads_ahead: bool) -> Operands:
         """For a tile that reads each weight once, from memory."""
 
     def fill(self, staged: Staged, stop: Value) -> None:

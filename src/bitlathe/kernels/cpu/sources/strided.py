@@ -49,7 +49,7 @@ class StridedStripe:
         self._matrix = weights.from_corner(first, 0)
         self.lanes, self.vectors = v.lanes(), self._tile.columns // v.lanes()
 
-    def streamed(self, *, reads_ahead: bool) -> "StridedStripe":
+    def streamed(self, rows: Value, *, reads_ahead: bool) -> "StridedStripe":
         return self
 
     def block(self, column: Value) -> BlockOperands:
