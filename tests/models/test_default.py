@@ -77,6 +77,14 @@ def test_a_head_keeps_the_differences_between_its_rows_and_stays_one_table():
     assert not model[0](torch.tensor(0)).any()
 
 
+def test_the_rows_that_make_massive_activations_are_kept_exactly():
+    layer, x = nn.Linear(300, 640, bias=False), torch.randn(8, 300)
+    layer.weight.data[[5, 600]] = 4 * layer.weight.data[5] + layer.weight.data[[6, 7]]
+    ours, expected = bl.quantize(layer)(x), layer(x)
+    assert error(ours[:, [5, 600]], expected[:, [5, 600]]) < 1e-4
+    assert error(ours, expected) < 0.012
+
+
 @pytest.mark.parametrize("rank", [1, 2])
 def test_the_rounding_errors_of_a_filter_cancel_on_a_smooth_image(rank):
     layer = (nn.Conv1d, nn.Conv2d)[rank - 1](32, 32, 5, bias=False)

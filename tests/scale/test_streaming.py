@@ -138,13 +138,23 @@ def test_old_files_with_other_names_and_both_tied_weights(tmp_path, head_differs
         bl.Scheme("int8", group_size="tensor"),
         bl.Scheme("int3", group_size=24, hadamard=True),
         bl.Scheme("uint4", codebook=True, svd_rank=2),
-        bl.Scheme(),
     ],
-    ids=["one scale", "rotated", "extras", "a shared mean"],
+    ids=["one scale", "rotated", "extras"],
 )
 def test_other_schemes_give_the_same_bytes(scheme, small_blocks, tmp_path):
-    model = nn.Sequential(nn.Linear(64, 100, bias=False))
-    model[0].weight.data += torch.randn(64)
+    assert_streams_the_same_bytes(nn.Linear(64, 100, bias=False), scheme, tmp_path)
+
+
+@pytest.mark.parametrize(("rows", "rank"), [(slice(None), 1), (slice(290, 292), 4)])
+def test_rows_that_plain_int8_keeps_apart_give_the_same_bytes(rows, rank, small_blocks, tmp_path):
+    layer = nn.Linear(64, 300, bias=False)
+    layer.weight.data[rows] += torch.randn(64) / 3
+    assert f"rank {rank}" in repr(bl.quantize(layer))
+    assert_streams_the_same_bytes(layer, bl.Scheme(), tmp_path)
+
+
+def assert_streams_the_same_bytes(layer, scheme, tmp_path):
+    model = nn.Sequential(layer)
     save_file(model.state_dict(), tmp_path / "weights")
     expected = bl.quantize(model[0], scheme).state_dict()["weight"]
     model[0].weight = nn.Parameter(defer(tensor_files.stored_in(tmp_path / "weights")["0.weight"]))

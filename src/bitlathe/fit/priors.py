@@ -1,10 +1,12 @@
-"""What plain `int8` assumes about a weight's inputs when it has no data: three guesses.
+"""What plain `int8` assumes about a weight's inputs when it has no data: four guesses.
 
 - An input whose column of weights is unusually small is unusually large, which is how training
   keeps its share of the sum in proportion. *Column scales* move half of that imbalance, in the
   exponent, from the activations into the weights.
 - A mean that all rows share, as those of an output head do, only widens their range. It is kept
   exactly, as a term of rank 1.
+- In a layer that widens, a row far larger than the rest makes a massive activation, which a later
+  layer has to cancel to a fraction of a percent. Such rows are kept exactly too.
 - Neighbouring pixels are alike, so one tap of a filter can make up for another's rounding error.
 """
 
@@ -29,6 +31,7 @@ _WORTH_SCALING = 8.0
 _SMALLEST_COLUMN = 2.0**-20  # of the typical one
 # The mean is kept apart if it has this share of the whole matrix's energy, or of any one column's.
 _MEAN_OF_MATRIX, _MEAN_OF_COLUMN = 1 / 32, 0.9
+_MASSIVE_ROW, _KEPT_ROWS = 3.0, 4  # if one row is this many times the usual, so many are kept
 _NEIGHBOURS = 0.9  # the correlation of two adjacent pixels
 _MOST_TAPS = 1024
 
@@ -36,7 +39,7 @@ _MOST_TAPS = 1024
 @dataclass(frozen=True)
 class Prior:
     column_scales: Tensor | None = None  # bfloat16 `[columns]`
-    mean: Tensor | None = None  # float32 `[columns]`; only beside column scales
+    kept: Tensor | None = None  # float32 `[rank, columns]`, exactly; only beside column scales
     taps: tuple[int, ...] = ()  # of a filter whose rounding errors are to cancel
 
 
@@ -54,15 +57,18 @@ def settle_format(
         return format, Prior(taps=use.taps)
     if not meets_rows(use) or not format.is_byte_wide or shape[0] < _FEWEST_ROWS:
         return format, NO_PRIOR
-    prior = _from_columns(blocks(), *shape)
-    scaled, rank = prior.column_scales is not None, int(prior.mean is not None)
+    prior = _from_values(blocks(), *shape)
+    scaled, rank = prior.column_scales is not None, 0 if prior.kept is None else len(prior.kept)
     return replace(format, column_scales=scaled, rank=rank), prior
 
 
-def _from_columns(blocks: Iterable[Tensor], rows: int, columns: int) -> Prior:
-    chunks = (chunk.float() for block in blocks for chunk in block.split(rows_at_once(columns)))
-    sums = (torch.stack([chunk.sum(0), chunk.square().sum(0)]) for chunk in chunks)
-    mean, energy = torch.stack(list(sums)).sum(0) / rows
+def _from_values(blocks: Iterable[Tensor], rows: int, columns: int) -> Prior:
+    sums, largest = [], []
+    for chunk in (part.float() for block in blocks for part in block.split(rows_at_once(columns))):
+        squares = chunk.square()
+        sums.append(torch.stack([chunk.sum(0), squares.sum(0)]))
+        largest.append(_largest_rows(chunk, squares))
+    mean, energy = torch.stack(sums).sum(0) / rows
     if not 0 < energy.mean() < math.inf:
         return NO_PRIOR
     shared, chance = mean.square(), 4 / rows
@@ -73,16 +79,28 @@ def _from_columns(blocks: Iterable[Tensor], rows: int, columns: int) -> Prior:
     if is_centred:  # the mean is stored in bfloat16, whose rounding stays in the column
         energy = torch.maximum(energy - shared, shared * 2.0**-16)
     relative = (energy / energy.mean()).nan_to_num(1.0).clamp(min=_SMALLEST_COLUMN**2)
-    if not is_centred and relative.reciprocal().mean() < _WORTH_SCALING:
-        return NO_PRIOR
-    return Prior(relative.pow(1 / 4).bfloat16(), mean if is_centred else None)
+    scales, candidates = relative.pow(1 / 4).bfloat16(), torch.cat(largest)
+    if is_centred:
+        return Prior(scales, mean[None])
+    kept = _largest_rows(candidates, candidates.square())
+    if rows >= 2 * columns and kept[0].square().sum() > _MASSIVE_ROW**2 * energy.sum():
+        return Prior(scales, kept)
+    return Prior(scales) if relative.reciprocal().mean() >= _WORTH_SCALING else NO_PRIOR
 
 
-def mean_as_factors(matrix: Tensor, mean: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`up` and `down`. A row that is nearer to zero goes without, so a row of zeros stays exact."""
-    down = mean.to(dtype)
-    wanted = (matrix * down).sum(1) > down.float().square().sum() / 2
-    return wanted.to(dtype)[None], down[None]
+def _largest_rows(matrix: Tensor, squares: Tensor) -> Tensor:
+    return matrix[squares.sum(1).topk(min(_KEPT_ROWS, len(matrix))).indices]
+
+
+def kept_as_factors(matrix: Tensor, kept: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`up` and `down`. Each row takes the nearest of the kept ones, or none if zero is nearer.
+
+    So a row of zeros stays exact.
+    """
+    down = kept.to(dtype)
+    gains = torch.stack([(matrix * own).sum(1) - own.square().sum() / 2 for own in down.float()])
+    best, chosen = gains.max(0, keepdim=True)
+    return torch.zeros_like(gains).scatter_(0, chosen, (best > 0).float()).to(dtype), down
 
 
 def codes_for_smooth_images(

@@ -13,7 +13,7 @@ from bitlathe.fit.groups import fit_scaling, nearest_codes, rows_at_once
 from bitlathe.fit.importance import guessed_importance, is_worth_guessing
 from bitlathe.fit.inputs import Inputs
 from bitlathe.fit.low_rank import strongest_directions
-from bitlathe.fit.priors import NO_PRIOR, Prior, codes_for_smooth_images, mean_as_factors
+from bitlathe.fit.priors import NO_PRIOR, Prior, codes_for_smooth_images, kept_as_factors
 from bitlathe.fit.scales import Scaler
 from bitlathe.fit.subscales import as_subscales
 from bitlathe.formats.weights import Coded, WeightFormat
@@ -87,11 +87,11 @@ def _fit_matrix(
         extras["column_scales"] = prior.column_scales
     matrix = _rotated(matrix, format, prior)
     if format.rank:
-        if prior.mean is None:
+        if prior.kept is None:
             factors = strongest_directions(matrix.float(), format.rank, importance)
         else:
-            mean = _rotated(prior.mean[None], format, prior)[0]
-            factors = mean_as_factors(matrix, mean, format.factor_dtype)
+            kept = _rotated(prior.kept, format, prior)
+            factors = kept_as_factors(matrix, kept, format.factor_dtype)
         up, down = (factor.to(format.factor_dtype) for factor in factors)
         matrix = matrix.float().addmm(up.float().T, down.float(), alpha=-1)
         extras |= {"up": up, "down": down}

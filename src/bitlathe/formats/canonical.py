@@ -147,9 +147,13 @@ def _chunks(header: Header, parts: Iterable[Coded]) -> Iterator[Tensor]:
     for part in parts:
         yield to_stream(part.codes, header.format.number.bits).flatten()
         arrays.append({"scaling": part.scaling, **part.extras})
-    for name in _arrays(header):  # the parts of one matrix all repeat what its columns share
-        is_shared = name in ("down", "column_scales") and len(header.shape) == 2
-        yield from (_as_bytes(own[name]) for own in (arrays[:1] if is_shared else arrays))
+    for name in _arrays(header):
+        pieces = [own[name] for own in arrays]
+        if len(header.shape) == 2 and name in ("down", "column_scales"):  # each part repeats these
+            pieces = pieces[:1]
+        elif len(header.shape) == 2 and name == "up":  # its rows lie along its last axis
+            pieces = [torch.cat(pieces, dim=-1)]
+        yield from map(_as_bytes, pieces)
 
 
 def _opening(header: Header) -> bytearray:

@@ -89,7 +89,7 @@ class Rotation:
         spans = self.spans(values.shape[-1])
         for span in reversed(spans) if inverse else spans:
             rotated = self._whole_runs(values[..., span], inverse)
-            values = values.slice_scatter(rotated, -1, span.start, span.stop)
+            values = torch.cat([values[..., : span.start], rotated, values[..., span.stop :]], -1)
         return values
 
     def _whole_runs(self, values: Tensor, inverse: bool) -> Tensor:
