@@ -55,7 +55,7 @@ def test_explain_gives_one_choice_for_each_call(layer):
     assert [(each.op, each.target) for each in explanation] == [("linear", best_target().name)] * 3
     one, _, many = explanation
     assert "decode each weight only once" in many.rejected[one.kernel]
-    assert "2 x linear: 1 row of float32 x int8 per row" in str(explanation)
+    assert "2 x linear: 1 row of float32 x int8 in groups of 256" in str(explanation)
     assert str(bl.explain(lambda: None)) == "no bitlathe operator ran"
 
 

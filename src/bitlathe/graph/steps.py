@@ -30,7 +30,7 @@ from bitlathe.kernels.cpu.attention import GeneratedAttention, InCache, InScratc
 from bitlathe.kernels.cpu.fused import loop, pooling
 from bitlathe.kernels.cpu.fused.control import ForEachGroup
 from bitlathe.kernels.cpu.linear import MatrixSlots
-from bitlathe.kernels.cpu.matmul import FEW_ROWS
+from bitlathe.kernels.cpu.matmul import most_streamed_rows
 from bitlathe.kernels.expressions import Expression, Operand, load
 from bitlathe.kernels.problems.attention import AttentionProblem
 from bitlathe.kernels.problems.linear import LookupProblem
@@ -120,7 +120,10 @@ def _along_long_rows(node: Loop) -> Loop:
 @steps_for.register
 def _linear(node: Linear) -> list[Step]:
     rows, columns = node.out[0].shape[0], node.weights[0].header.shape[1]
-    (epilogue, operands), few = with_operands(node.epilogue), at_most(rows, FEW_ROWS)
+    (epilogue, operands), few = (
+        with_operands(node.epilogue),
+        at_most(rows, most_streamed_rows(node.arithmetic.weights)),
+    )
     kernel = linear.Linear(node.arithmetic, node.dtype, epilogue, few_rows=few, is_encoded=True)
     layers = [
         linear.Layer(MatrixSlots(weight.packed), out.shape[1], MatrixSlots(out, *out.strides), bias)
@@ -139,7 +142,12 @@ def _multiply(node: Multiply) -> list[Step]:
     (out,), (epilogue, operands) = node.out, with_operands(node.epilogue)
     instances, rows, columns = node.x.shape
     kernel = linear.Linear(
-        node.arithmetic, node.x.dtype, epilogue, node.source, at_most(rows, FEW_ROWS), by_bands=True
+        node.arithmetic,
+        node.x.dtype,
+        epilogue,
+        node.source,
+        at_most(rows, most_streamed_rows(node.arithmetic.weights)),
+        by_bands=True,
     )
     x, weights = (
         MatrixSlots(m, m.strides[1], m.strides[2], m.strides[0]) for m in (node.x, node.weights)

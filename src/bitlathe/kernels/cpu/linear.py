@@ -22,7 +22,13 @@ from bitlathe.jit.types import TYPE_OF, U8, Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, row_stride
 from bitlathe.kernels.cpu.fused.evaluate import Row, evaluate
-from bitlathe.kernels.cpu.matmul import BAND_ROWS, FEW_ROWS, Matmul, Put, thread_scratch_bytes
+from bitlathe.kernels.cpu.matmul import (
+    BAND_ROWS,
+    Matmul,
+    Put,
+    most_streamed_rows,
+    thread_scratch_bytes,
+)
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.sources import PACKED, Source
 from bitlathe.kernels.cpu.strided_matrix import StridedMatrix
@@ -68,7 +74,7 @@ class Linear:
     dtype: torch.dtype  # of `x` and the bias
     epilogue: Expression  # of `Totals` and of operands, which are numbered from 1
     source: Source = PACKED
-    few_rows: bool | None = None  # True streams up to `FEW_ROWS`, False stages any, None picks
+    few_rows: bool | None = None  # True streams up to `self._few`, False stages any, None picks
     is_encoded: bool = False  # an earlier step has encoded the rows, and `x` is their start
     # Each thread encodes the bands that it needs, where otherwise the team would encode all rows
     # together first. Several instances need this, unless `is_encoded`.
@@ -90,8 +96,8 @@ class Linear:
         if not self.is_encoded:
             row_bytes = self._row_bytes(columns)
             if self.by_bands and isinstance(columns, int):
-                band = max(min(band, _PRIVATE_BYTES // row_bytes), FEW_ROWS)
-            private = band if self.by_bands else FEW_ROWS
+                band = max(min(band, _PRIVATE_BYTES // row_bytes), self._few)
+            private = band if self.by_bands else self._few
             own += (min(private, rows) if isinstance(rows, int) else private) * row_bytes
             shared = 0 if self.by_bands else rows * row_bytes
         slots = [instances, rows, columns, len(layers), band, Scratch(own, shared), own, *x]
@@ -104,11 +110,15 @@ class Linear:
     def generate(self, v: Builder) -> None:
         thread = _Thread(v, self)
         if self.few_rows is not False:
-            with v.when((thread.rows > 0) & (thread.rows <= FEW_ROWS)):
+            with v.when((thread.rows > 0) & (thread.rows <= self._few)):
                 thread.share_few_rows()
         if self.few_rows is not True:
-            with v.when(thread.rows > (FEW_ROWS if self.few_rows is None else 0)):
+            with v.when(thread.rows > (self._few if self.few_rows is None else 0)):
                 thread.share_many_rows()
+
+    @property
+    def _few(self) -> int:
+        return most_streamed_rows(self.arithmetic.weights)
 
     def _row_bytes(self, columns: Slot) -> Slot:
         if isinstance(columns, int):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.scratch import aligned
 from bitlathe.jit.targets import Target, Tile
@@ -26,6 +27,11 @@ BAND_ROWS = 192  # rows that share a stage, at most; their totals share the cach
 
 # Takes a row's number and its totals. They are as wide as the tile, so may pass the last output.
 Put = Callable[[Value, Value], None]
+
+
+def most_streamed_rows(weights: WeightFormat) -> int:
+    """Narrow integers decode in two instructions, so doing that twice is cheaper than staging."""
+    return 2 * FEW_ROWS if weights.has_integer_codes and weights.number.bits <= 4 else FEW_ROWS
 
 
 def thread_scratch_bytes(target: Target, arithmetic: Arithmetic) -> int:

@@ -10,7 +10,7 @@ from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit import host
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.kernels.cpu.linear import GeneratedLinear
-from bitlathe.kernels.cpu.matmul import FEW_ROWS
+from bitlathe.kernels.cpu.matmul import most_streamed_rows
 from bitlathe.kernels.cpu.products import Arithmetic, Product, products_of
 from bitlathe.kernels.gpu import candidates as gpu
 from bitlathe.kernels.problems.linear import ANY_ROWS, MANY_ROWS, LinearKernel, LinearProblem
@@ -24,14 +24,15 @@ _SAFE_ONCE_ROTATED = _SAFE_ROUTES | {8: BYTES_BY_RUN, 16: WORDS_BY_RUN}
 
 @dataclass(frozen=True)
 class RowsAtMost:
-    limit: int
+    limit: int | None = None  # by default, the most that this format streams
 
     def objection(self, problem: LinearProblem, /) -> str | None:
-        if problem.rows <= self.limit:
+        limit = self.limit or most_streamed_rows(problem.weights)
+        if problem.rows <= limit:
             return None
         if problem.rows == ANY_ROWS:
             return "the number of rows varies from call to call"
-        return f"past {self.limit} rows it pays to decode each weight only once"
+        return f"past {limit} rows it pays to decode each weight only once"
 
 
 def _build(target: Target, product: Product, problem: LinearProblem) -> GeneratedLinear:
@@ -41,7 +42,7 @@ def _build(target: Target, product: Product, problem: LinearProblem) -> Generate
 
 def _generated() -> Iterator[Candidate[LinearProblem, LinearKernel]]:
     """`few_rows` streams the weights, `many_rows` stages them, and `any_rows` picks as it runs."""
-    loops = {"few_rows": FEW_ROWS, "many_rows": MANY_ROWS, "any_rows": ANY_ROWS}
+    loops = {"few_rows": None, "many_rows": MANY_ROWS, "any_rows": ANY_ROWS}
     for target in TARGETS.values():
         for product in products_of(target):
             for name, rows in loops.items():
