@@ -5,10 +5,10 @@ import re
 import pytest
 
 import bitlathe as bl
-from support.manual import ON_TWO_RANKS, PAGES, program_of, text_of
+from support.manual import ON_TWO_RANKS, PAGES, RECIPES, program_of, text_of
 from support.tiny_llama import byte_tokenizer, tiny_llama
 
-WITH_SNIPPETS = [page for page in PAGES if program_of(page) and page != ON_TWO_RANKS]
+WITH_SNIPPETS = [page for page in PAGES if program_of(page) and page not in (ON_TWO_RANKS, RECIPES)]
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

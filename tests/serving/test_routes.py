@@ -2,8 +2,6 @@
 
 import io
 import json
-import threading
-from contextlib import contextmanager
 
 import numpy as np
 import openai
@@ -16,30 +14,11 @@ from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
 from bitlathe.serving.api import app
 from bitlathe.serving.api.requests import Service
+from support.serving import client_of
 from support.tiny_llama import SIZES, byte_tokenizer, tiny_llama
+from support.tiny_whisper import tiny_whisper
 
-SERVICE, TEXTS = Service("tiny", context=400, slots=2, queue=4), ["a", "longer text", "other"]
-
-
-@contextmanager
-def client_of(model, preprocessor, folder):
-    routes = app.model_routes(
-        Pretrained(model.eval(), preprocessor), Source(str(folder), {}), SERVICE
-    )
-    with app.reserve("127.0.0.1", 0) as reserved:
-        reserved.listen()
-        server, port = app.Server(routes, SERVICE, None), reserved.getsockname()[1]
-        url = f"http://127.0.0.1:{port}/v1"
-        (thread := threading.Thread(target=server.run, args=(reserved,))).start()
-        try:
-            with (
-                openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client,
-                torch.no_grad(),
-            ):
-                yield client
-        finally:
-            server.stop()
-            thread.join()
+TEXTS = ["a", "longer text", "other"]
 
 
 def bert(kind, **options):
@@ -83,7 +62,7 @@ def test_a_module_that_the_server_lacks_is_named(tmp_path):
     write_modules(tmp_path, {"pooling_mode": "mean"}, "Dense")
     subject = Pretrained(bert(transformers.BertModel), byte_tokenizer())
     with pytest.raises(ValueError, match="has a Dense module"):
-        app.model_routes(subject, Source(str(tmp_path), {}), SERVICE)
+        app.model_routes(subject, Source(str(tmp_path), {}), Service("tiny", 400, 1, 1))
 
 
 def test_rerank(tmp_path):
@@ -98,22 +77,11 @@ def test_rerank(tmp_path):
 
 
 def test_transcriptions(tmp_path):
-    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
-    layers = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()}
-    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 256)
-    config = transformers.WhisperConfig(
-        vocab_size=257,
-        d_model=32,
-        max_source_positions=50,
-        decoder_start_token_id=1,
-        **layers | tokens,
-    )
-    model, tokenizer = transformers.WhisperForConditionalGeneration(config), byte_tokenizer()
-    model.generation_config.update(begin_suppress_tokens=None, max_length=6)
-    features = transformers.WhisperFeatureExtractor(chunk_length=1)
+    model, processor = tiny_whisper()
+    features, tokenizer = processor.feature_extractor, processor.tokenizer
     sound, file = np.sin(np.arange(8000) / 9, dtype=np.float32), io.BytesIO()
     soundfile.write(file, np.stack([sound, sound], 1), 16_000, "FLOAT", format="WAV")
-    with client_of(model, transformers.WhisperProcessor(features, tokenizer), tmp_path) as client:
+    with client_of(model, processor, tmp_path) as client:
         written = model.generate(**features(sound, sampling_rate=16_000, return_tensors="pt"))
         found = client.audio.transcriptions.create(model="tiny", file=("a.wav", file.getvalue()))
         assert found.text == tokenizer.decode(written[0], skip_special_tokens=True).strip() != ""

@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 ON_TWO_RANKS = ROOT / "docs/large-models.md"  # its snippet runs in tests/scale/two_ranks.py
+RECIPES = ROOT / "docs/recipes.md"  # its snippets run in tests/test_recipes.py
 
 
 def text_of(page):
