@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -173,6 +174,14 @@ def test_a_failed_request_is_not_taken_for_a_missing_file(tmp_path, monkeypatch)
     with pytest.raises(ConnectionError, match="modules.json of somebody/model"):
         failing_with(LocalEntryNotFoundError).save_pretrained(tmp_path)
     assert failing_with(EntryNotFoundError).source.file("modules.json") is None
+
+    def behind_a_mirror(message):
+        error = LocalEntryNotFoundError(message)
+        error.__cause__ = OSError()
+        error.__cause__.response = SimpleNamespace(status_code=404)
+        return error
+
+    assert failing_with(behind_a_mirror).source.file("modules.json") is None
 
 
 def test_a_model_that_cannot_be_tried_is_still_saved(cli, bert, tmp_path, monkeypatch):

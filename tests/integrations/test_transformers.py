@@ -207,6 +207,7 @@ def test_the_memory_footprint_is_the_packed_size(folder):
     model = pickle.loads(pickle.dumps(bl.load(folder)))
     size = bl.report(model)
     assert model.get_memory_footprint(return_buffers=False) == size.nbytes
+    assert bl.load(folder).get_memory_footprint(return_buffers=False) == size.nbytes
     assert bl.dequantize(model).get_memory_footprint(return_buffers=False) == size.float_nbytes
 
 

@@ -104,7 +104,8 @@ def _stream(source: Source, request: Request, folder: Path, workers: Workers) ->
     with step(f"Reading {source.name}"):
         subject, files = pretrained.load_deferred(source, request.dtype)
     float_bytes = bl.report(subject.model).nbytes
-    job = Job(subject.model, request.recipe, source.config, files, _extras(subject, source))
+    extras = _extras(subject, source)
+    job = Job(subject.model, request.recipe, source.config, files, extras, bl.__version__)
     with step(f"Quantizing to {request.label} in {folder}", counting="shards") as progress:
         job.run(folder, workers, partial(progress, ""))
     return float_bytes, bl.report(subject.model).nbytes

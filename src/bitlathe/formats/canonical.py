@@ -110,7 +110,10 @@ def _format(fields: dict[str, Any]) -> WeightFormat:
         codebook=codebook is not None,
         static=fields.get("static", False),
     )
-    settled, block = weight_format(checked), fields.get("scale_block")
+    settled, block = weight_format(checked), None
+    if "scale_block" in fields:
+        kind, groups, bits = fields["scale_block"]
+        block = ScaleBlock(kind, groups, bits, settled.offset)
     return replace(
         settled,
         offset=settled.offset and codebook != "group",
@@ -120,7 +123,7 @@ def _format(fields: dict[str, Any]) -> WeightFormat:
         factor_dtype=_dtype_named(fields.get("factor_dtype", "bfloat16"), FACTOR_DTYPES),
         bounded=bool(fields.get("bounded")),
         column_scales=bool(fields.get("column_scales")),
-        scale_block=None if block is None else ScaleBlock(*block, offset=settled.offset),
+        scale_block=block,
         permuted=bool(fields.get("permuted")),
     )
 

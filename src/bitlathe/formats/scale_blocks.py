@@ -72,7 +72,8 @@ class ScaleBlock:
     def split(self, per_group: Tensor) -> Tensor:
         """`[..., groups, n]` as `[..., blocks, groups of a block, n]`, with zeros to fill up."""
         spare = -per_group.shape[-2] % self.groups
-        return pad(per_group, (0, 0, 0, spare)).unflatten(-2, (-1, self.groups))
+        blocks: Tensor = pad(per_group, (0, 0, 0, spare)).unflatten(-2, (-1, self.groups))
+        return blocks
 
     def pack(self, integers: Tensor, floats: Tensor) -> Tensor:
         """`[..., blocks, slots]`, from integers as `split` gives them and each block's floats."""

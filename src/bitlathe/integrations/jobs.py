@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import bitlathe
 from bitlathe.integrations.workers import Workers
 from bitlathe.models.checkpoints.saving import Extra
-from bitlathe.models.checkpoints.streaming import quantize_later, save_outline
+from bitlathe.models.checkpoints.streaming import quantize_later, save_all_but_weights
 from bitlathe.models.checkpoints.tensor_files import Pending
 from bitlathe.models.checkpoints.unfinished import Unfinished, total_bytes
 from bitlathe.models.recipe import Recipe
@@ -30,6 +29,7 @@ class Job:
     config: Mapping[str, Any]  # of the source
     files: Sequence[Path]  # the source's weights
     extras: Iterable[Extra] = ()
+    version: str = ""  # of bitlathe
 
     def run(self, folder: Path, workers: Workers, progress: Progress) -> None:
         identity = self._identity()
@@ -45,8 +45,8 @@ class Job:
         shards: dict[str, dict[str, Pending]] = {}
         try:
             workers.each(partial(_require_shared, output))
-            outline = partial(save_outline, self.model, output.outline, self.extras)
-            weights, keys = workers.leader(outline)
+            save_rest = partial(save_all_but_weights, self.model, output.other_files, self.extras)
+            weights, keys = workers.leader(save_rest)
             shards = _divide(weights, {name: state[keys[name]] for name in keys}, len(self.files))
             _write_shards(output, shards, workers, progress)
             workers.leader(partial(output.finish, weights, shards))
@@ -62,7 +62,7 @@ class Job:
         types = sorted({str(parameter.dtype) for parameter in self.model.parameters()})
         stamps = {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files}
         return {
-            "another version of bitlathe": bitlathe.__version__,
+            "another version of bitlathe": self.version,
             "another source model": dict(self.config),
             _WEIGHT_FILES: sorted(stamps),
             "other options": [self.recipe.to_json(), types],

@@ -9,13 +9,13 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bitlathe.compat.torch import BoundHook
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.integrations.libraries import LoadOptions
@@ -228,8 +228,16 @@ def _is_offloaded(key: str, device_map: object) -> bool:
 
 
 def correct_footprint(model: nn.Module) -> None:
-    """The libraries multiply a weight's elements by the size of the float type it stands for."""
-    vars(model)["get_memory_footprint"] = BoundHook(_footprint, model)
+    """The libraries multiply a weight's elements by the size of the float type it stands for.
+
+    The method holds a module with the model's contents. Holding the model itself would keep it
+    alive until the next garbage collection, and a weak reference would fail on a temporary one.
+    """
+    contents = nn.Module()
+    vars(contents).update(
+        {key: vars(model)[key] for key in ("_parameters", "_buffers", "_modules")}
+    )
+    vars(model)["get_memory_footprint"] = partial(_footprint, contents)
 
 
 def _footprint(model: nn.Module, return_buffers: bool = True) -> int:

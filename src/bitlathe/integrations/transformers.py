@@ -200,7 +200,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
         state = model.state_dict(keep_vars=True)
         weights = {id(v): v for v in state.values() if isinstance(v, QuantizedWeight)}
         stored = {key: weight._qweight._to_canonical() for key, weight in weights.items()}
-        sums = {}
+        sums: dict[str, int] = {}
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = value = stored[id(value)] if id(value) in stored else value.detach()

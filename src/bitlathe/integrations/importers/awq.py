@@ -23,7 +23,8 @@ def _check(settings: Settings) -> None:
 
 
 def _by_output(words: Tensor, outputs: int) -> Tensor:
-    return unpacked(words, _BITS, outputs).unflatten(-1, (-1, 8))[..., _NIBBLES].flatten(-2).T
+    eights: Tensor = unpacked(words, _BITS, outputs).unflatten(-1, (-1, 8))
+    return eights[..., _NIBBLES].flatten(-2).T
 
 
 def _read(layer: Layer) -> Coded:

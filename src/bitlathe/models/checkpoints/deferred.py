@@ -136,10 +136,10 @@ def _later(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     placed = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
     try:
-        outline = _run(func, *tree_map_only(Deferred, _like, (args, placed)))
+        on_meta = _run(func, *tree_map_only(Deferred, _like, (args, placed)))
     except (NotImplementedError, RuntimeError):  # it needs the values, or is to raise on them
         return None
-    likes = tree_leaves(outline)
+    likes = tree_leaves(on_meta)
     if not all(isinstance(like, Tensor) for like in likes):
         return None
 
@@ -152,7 +152,7 @@ def _later(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return deferred
 
     results = map(result, range(len(likes)))
-    return tree_map(lambda _: next(results), outline)
+    return tree_map(lambda _: next(results), on_meta)
 
 
 def _like(tensor: Tensor) -> Tensor:

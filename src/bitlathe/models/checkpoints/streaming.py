@@ -47,7 +47,7 @@ def quantize_later(model: nn.Module, recipe: Recipe) -> dict[str, Pending]:
     }
 
 
-def save_outline(
+def save_all_but_weights(
     model: nn.Module, folder: Path, extras: Iterable[Extra]
 ) -> tuple[str, dict[str, str]]:
     """Save all but the weights. Returns their file's name, and the key behind each stored name.

@@ -33,9 +33,9 @@ class Unfinished:
         return self.folder / folders.JOB
 
     @property
-    def outline(self) -> Path:
+    def other_files(self) -> Path:
         """Where everything but the shards waits."""
-        return self._staging / "outline"
+        return self._staging / "other_files"
 
     def exists(self) -> bool:
         return self._record.is_file()
@@ -93,8 +93,10 @@ class Unfinished:
                 "metadata": {"total_size": sum(map(total_bytes, shards.values()))},
                 "weight_map": {name: shard for shard, names in shards.items() for name in names},
             }
-            folders.write_json(self.outline / f"{weights}.index.json", index)
-        for path in sorted(self.outline.iterdir(), key=lambda path: path.name == folders.CONFIG):
+            folders.write_json(self.other_files / f"{weights}.index.json", index)
+        for path in sorted(
+            self.other_files.iterdir(), key=lambda path: path.name == folders.CONFIG
+        ):
             if path.is_dir():  # an earlier run may have been killed just after moving it
                 shutil.rmtree(self.folder / path.name, ignore_errors=True)
             path.replace(self.folder / path.name)

@@ -25,9 +25,8 @@ FLOAT_TYPES = {
 def _runs(field: Tensor, bits: int, length: int) -> Tensor:
     """Every `length` bytes hold `8 // bits` runs of that many codes, the lowest bits first."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    return (
-        (field.unflatten(-1, (-1, 1, length)) >> shifts).bitwise_and_((1 << bits) - 1).flatten(-3)
-    )
+    runs: Tensor = field.unflatten(-1, (-1, 1, length)) >> shifts
+    return runs.bitwise_and_((1 << bits) - 1).flatten(-3)
 
 
 def _halves(field: Tensor) -> Tensor:

@@ -155,5 +155,5 @@ class _Tensors:
             is_bias = name.endswith(".bias") and tensor.type in FLOAT_TYPES
             rows = rows.view(tensor.shape[0] if is_bias else 1, -1)
         if self.architecture.pairs_rotary and re.search(r"\.attn_[qk]\.", name):
-            return rows.unflatten(0, (-1, self.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+            rows = rows.unflatten(0, (-1, self.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
         return rows

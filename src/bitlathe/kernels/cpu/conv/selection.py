@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from bitlathe.formats.panels import BLOCK
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.decode import PackedMatrix, Strip
+from bitlathe.kernels.cpu.decode import PackedMatrix, Scaling, Strip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +32,11 @@ class _Selected(Strip):
     def block(self, column: Value) -> Pointer:
         return super().block(self._in_whole(column))
 
-    def _group(self, column: Value) -> Pointer:
-        return super()._group(self._in_whole(column))
+    def scaling(self, column: Value) -> Scaling:
+        return super().scaling(self._in_whole(column))
+
+    def own_levels(self, column: Value, codes: Value) -> Value:
+        return super().own_levels(self._in_whole(column), codes)
 
     def _in_whole(self, column: Value) -> Value:
         return (self.starts + column // BLOCK).load() + column % BLOCK
