@@ -143,3 +143,19 @@ def test_a_sentence_transformer_is_compared_by_its_embeddings(tmp_path):
     expected, actual = (each.encode(TEXTS, convert_to_tensor=True) for each in (model, twin))
     error = ((actual - expected).norm() / expected.norm()).item()
     assert bl.compare(model, twin, TEXTS).error == pytest.approx(error, rel=1e-2)
+
+
+def test_strings_are_prompts_to_a_diffusers_pipeline():
+    diffusers = pytest.importorskip("diffusers")
+
+    class Pipeline(diffusers.DiffusionPipeline):
+        def __init__(self, unet, tokenizer):
+            self.register_modules(unet=unet, tokenizer=tokenizer)
+
+        def __call__(self, prompt):
+            prompts.append(prompt)
+            return self.unet(torch.randn(4, 32))
+
+    prompts, pipeline = [], Pipeline(network(), byte_tokenizer())
+    bl.quantize(pipeline, bl.Scheme(static=True), calibration=TEXTS)
+    assert prompts == TEXTS and bl.report(pipeline.unet)[0].scheme.static

@@ -74,5 +74,5 @@ def _generate(product: Product, v: Builder) -> None:
             for n, own in enumerate(weights):
                 total = v.primitive(product.primitive, sums[row, n].value, own, activations)
                 sums[row, n].value = v.primitive("pin", total)
-    for index, total in enumerate(sums.values()):
-        (out + (v.thread * len(sums) + index) * width).store(total.value.view(U8))
+    for index, each in enumerate(sums.values()):
+        (out + (v.thread * len(sums) + index) * width).store(each.value.view(U8))

@@ -1,10 +1,11 @@
 """A compiled model's forward pass beside torch's bfloat16, ONNX Runtime and OpenVINO."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +77,7 @@ def race(work: str, subject: Pretrained, course: Course, options: Options) -> Re
     model, x, transformer = wrapped(subject.model), course.scored[0], _is_transformer(subject.model)
     # ONNX Runtime is at its best with dynamic scales for a transformer, and static ones otherwise.
     scales, for_onnx = ("dynamic", ()) if transformer else ("static", course.calibration)
-    makers = {
+    makers: dict[str, tuple[str, Callable[[], Any]]] = {
         "bf16": ("torch bf16", lambda: nn.Module.bfloat16(wrapped(copy.deepcopy(subject.model)))),
         "onnxruntime": (
             f"ONNX Runtime {scales} int8",

@@ -38,6 +38,11 @@ def quantizable_model(pipeline: Any) -> nn.Module:
     return model
 
 
+def takes_prompts(model: nn.Module) -> bool:
+    """Whether it stands for a diffusers pipeline that has a tokenizer."""
+    return isinstance(model, _Components) and "tokenizer" in vars(model)["_pipeline"].components
+
+
 def called_parts(model: Any) -> Iterator[nn.Module]:
     """The modules to compile, so that the usual ways to use `model` run plans."""
     if _is_a(model, _TRANSFORMERS_PIPELINE):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from bitlathe.models.libraries import library_models
+from bitlathe.models.pipelines import takes_prompts
 
 WINDOW_TOKENS = 512  # a longer text is read in pieces of this many
 
@@ -17,6 +18,8 @@ Tokenize = Callable[[str], Iterator[Any]]  # from one text to its batches
 
 def own_tokenizer(model: Any) -> Tokenize | None:
     """A model holds its tokenizer, or else has it beside the files that it was loaded from."""
+    if takes_prompts(model):
+        return lambda text: iter([{"prompt": text}])
     held = getattr(model, "tokenizer", None)
     if held is not None and isinstance(model, nn.Sequential):  # of sentence-transformers
         return partial(_sentence_features, model)

@@ -16,7 +16,7 @@ def _refusing(owner: Any, components: Any = None, *_: object, **__: object) -> I
     is_model = isinstance(owner, nn.Module)
     models = [owner] if is_model else [getattr(owner, name, None) for name in components or ()]
     layers = (layer for each in models if isinstance(each, nn.Module) for layer in each.modules())
-    bases = (layer.base_layer for layer in layers if hasattr(layer, "base_layer"))
+    bases = (layer.get_submodule("base_layer") for layer in layers if hasattr(layer, "base_layer"))
     if any(quantized_parameters(base) for base in bases):
         raise RuntimeError(
             "fuse_lora writes to the weights, and a quantized weight is read-only. Nothing has "

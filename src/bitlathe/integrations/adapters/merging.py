@@ -70,7 +70,7 @@ def merge_adapters(model: Any) -> Any:
     return model
 
 
-def _planned(peft: Any, root: nn.Module, name: str) -> Iterator[_Unwrapping]:
+def _planned(peft: Any, root: nn.ModuleDict, name: str) -> Iterator[_Unwrapping]:
     uses = Counter(module for _, module in root.named_modules(remove_duplicate=False))
     start = len(name) + 1 if len(root) == 1 else 0
 
