@@ -11,6 +11,7 @@ from bitlathe.jit.targets import TARGETS
 from support import foreign
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["BITLATHE_PLAN_CACHE_MB"] = "0"  # so that no test depends on what another has traced
 if not torch.cuda.is_available():  # Triton reads this as it is imported, which torch may do first
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

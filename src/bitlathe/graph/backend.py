@@ -26,9 +26,10 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Runner:
     examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
     try:
         with interrupts.held():
-            planner = Planner(trace(partial(_run, module), examples))
+            graph = trace(partial(_run, module), examples)
     except Exception as error:  # whatever stops the tracer, PyTorch can still run the graph
         return _eager(module, reason_of(error))
+    planner = Planner(lambda: graph)
 
     def run(*arguments: Any) -> Any:
         plan = planner()
@@ -65,7 +66,7 @@ class _Interpreter(fx.Interpreter):
             # Dynamo takes a dropout that drops nothing for a copy. The recorder knows better.
             is_known = result is self._recorder.passed_through
             if not is_known and _are_aliases(*ours) != _are_aliases(_example(source), example):
-                self._recorder.estranged.update(x.untyped_storage() for x in ours)
+                self._recorder.aliasing_changed.update(x.untyped_storage() for x in ours)
         return result
 
 

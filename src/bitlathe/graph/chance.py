@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bitlathe.graph.outlines import MODEL_LIBRARIES
 from bitlathe.graph.recorder import UntraceableError
+from bitlathe.graph.specs import MODEL_LIBRARIES
 
 T = TypeVar("T")
 

@@ -24,8 +24,9 @@ from bitlathe.dispatch import record
 from bitlathe.formats.names import look_up
 from bitlathe.graph import interrupts
 from bitlathe.graph.eager import eager_choice, reason_of
-from bitlathe.graph.outlines import is_own_forward
 from bitlathe.graph.ragged import promise_unread_padding
+from bitlathe.graph.saved import store
+from bitlathe.graph.specs import is_own_forward
 from bitlathe.models.pipelines import (
     called_parts,
     is_sentence_encoder,
@@ -97,6 +98,7 @@ def compile(
     for name, value in (("speculate", speculate), ("skip_padding", skip_padding)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+    store.most_bytes()  # a bad setting is refused here, and not taken for a failure to trace
     if can_trace():
         for module in _entry_points(model):
             if not is_compiled(module):

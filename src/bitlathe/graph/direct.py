@@ -4,7 +4,6 @@ That is sound where the code is known to depend on nothing but the modules' attr
 arguments, so a call has only to check those, and that nobody has replaced a part of the code.
 """
 
-import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +14,13 @@ from bitlathe.compat.dynamo import NEEDS_DATA, compile_lock
 from bitlathe.compat.torch import call_eagerly
 from bitlathe.dispatch import record
 from bitlathe.graph import interrupts
-from bitlathe.graph.eager import eager_choice, reason_of
+from bitlathe.graph.eager import eager_choice, reason_of, tell
 from bitlathe.graph.inputs import Inputs
-from bitlathe.graph.outlines import ForeignError
-from bitlathe.graph.ragged import MASK, PADDING_IS_UNREAD
+from bitlathe.graph.ragged import PADDING_IS_UNREAD
 from bitlathe.graph.recorder import UntraceableError
 from bitlathe.graph.snapshots import Snapshot
+from bitlathe.graph.specs import ForeignError
 from bitlathe.graph.traced import ModelChangedError, Traced
-from bitlathe.jit.settings import verbose
 
 Caller = Callable[..., Any]
 
@@ -104,7 +102,7 @@ class DirectCall:
         if traced.writes and inputs.has_copies:
             return self._eagerly("it writes into an argument that is not dense", args, kwargs)
         zeros_will_do = self.skips_padding or PADDING_IS_UNREAD.get()
-        if (results := traced.run_packed(arguments, kwargs.get(MASK), zeros_will_do)) is None:
+        if (results := traced.run_packed(arguments, zeros_will_do)) is None:
             if isinstance(plan := traced.plan(), str):
                 return self._eagerly(plan, args, kwargs)
             results = plan(*arguments)
@@ -137,5 +135,4 @@ class DirectCall:
 
 
 def _tell(reason: str) -> None:
-    if verbose():
-        print(f"bitlathe: TorchDynamo will trace this model: {reason}", file=sys.stderr)
+    tell(f"TorchDynamo will trace it: {reason}")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.graph.outlines import ForeignError, Form, Outline
+from bitlathe.graph.specs import Flattener, ForeignError, Spec
 from bitlathe.kernels.axes import contiguous_strides
 
 POSITIONS = 2  # the axis along which a cache of keys or values grows
@@ -17,8 +17,8 @@ POSITIONS = 2  # the axis along which a cache of keys or values grows
 class Inputs:
     """Calls of one `kind` differ only in their `sizes`: objects' counts and tensors' axes."""
 
-    def __init__(self, form: Form, outline: Outline) -> None:
-        self.form, self.leaves, self.holders = form, outline.leaves, outline.holders
+    def __init__(self, spec: Spec, flattener: Flattener) -> None:
+        self.spec, self.leaves, self.holders = spec, flattener.leaves, flattener.holders
         self.tensors: list[Tensor] = []  # dense, each with its axes in one of the `orders`
         self.orders: list[tuple[int, ...]] = []
         self.sizes: list[int] = []
@@ -32,17 +32,17 @@ class Inputs:
             self.sizes += leaf.shape
         self.has_copies = not {*map(id, self.tensors)} <= {*map(id, self.leaves)}
         dtypes = (tensor.dtype for tensor in self.tensors)
-        self.kind = form, *self.orders, *dtypes, torch.get_default_dtype()
+        self.kind = spec, *self.orders, *dtypes, torch.get_default_dtype()
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Inputs | None":
         """None if they hold a foreign object, or a tensor that a kernel cannot read."""
-        outline = Outline(with_integers=True)
+        flattener = Flattener(with_integers=True)
         try:
-            form = outline.form_of((args, kwargs))
+            spec = flattener.spec_of((args, kwargs))
         except ForeignError:
             return None
-        return cls(form, outline) if all(map(_is_plain, outline.leaves)) else None
+        return cls(spec, flattener) if all(map(_is_plain, flattener.leaves)) else None
 
     def axes(self) -> Iterator[tuple[Any, int]]:
         """The leaf and the axis of each size. An integer may count a cache's positions."""

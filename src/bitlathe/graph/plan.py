@@ -19,10 +19,10 @@ from bitlathe.graph.nodes import Call, Graph, Node, views_in
 from bitlathe.graph.passes import optimize
 from bitlathe.graph.passes.padding import Packed, pack_tokens
 from bitlathe.graph.profiling import PROFILE, TimedStage
-from bitlathe.graph.sizes import evaluator
+from bitlathe.graph.sizes import Size, evaluator
 from bitlathe.graph.stages import Fallback, NativeSegment
 from bitlathe.graph.steps import steps_for
-from bitlathe.graph.views import Buffer, View
+from bitlathe.graph.views import Buffer
 from bitlathe.jit.launch import team_size
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.steps import Step
@@ -35,37 +35,45 @@ _packed_of = attrgetter("_packed")
 class Planner:
     """Call it for the plan on the best target that may be used now, or for why there is none."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._optimized: dict[object, Graph] = {}
-        self._plans: dict[object, Any] = {}
+    def __init__(self, recorded: Callable[[], Graph], optimized: Graph | None = None) -> None:
+        """`optimized` is for the limits that are in force now."""
+        self._recorded = recorded
+        self._made: dict[object, Any] = {("graph", limits()): optimized} if optimized else {}
 
     def __call__(self) -> "Plan | str":
-        return self._kept("whole", Plan)
+        return self._kept(("plan", PROFILE.get() is None), self.optimized, Plan)
 
-    def packed(self, mask: View, arguments: int, serves: Callable[[Packed], bool]) -> "Plan | None":
+    def optimized(self) -> Graph | str:
+        return self._kept("graph", self._recorded, lambda graph, _: optimize(lower(graph)))
+
+    def packed(
+        self, mask: int, shape: tuple[Size, ...], arguments: int, serves: Callable[[Packed], bool]
+    ) -> "Plan | None":
         """The plan that skips padding, if there is one and it `serves` the call."""
-        packed = self._kept("packing", lambda graph, _: pack_tokens(graph, mask, arguments))
+        packed = self._kept(
+            "packed", self.optimized, lambda graph, _: pack_tokens(graph, mask, shape, arguments)
+        )
         if isinstance(packed, str) or not serves(packed):
             return None
-        plan = self._kept("packed", lambda _, target: Plan(packed.graph, target))
+        plan = self._kept(("packed plan", PROFILE.get() is None), lambda: packed.graph, Plan)
         return None if isinstance(plan, str) else plan
 
-    def _kept(self, name: str, build: Callable[[Graph, Target], T]) -> T | str:
-        if (key := (name, limits(), PROFILE.get() is None)) not in self._plans:
+    def _kept(
+        self, name: object, source: Callable[[], Graph | str], make: Callable[[Graph, Target], T]
+    ) -> T | str:
+        if (key := (name, limits())) not in self._made:
             with interrupts.held():
-                self._plans[key] = self._built(build)
-        return self._plans[key]  # type: ignore[no-any-return]
+                self._made[key] = _tried(source, make)
+        return self._made[key]  # type: ignore[no-any-return]
 
-    def _built(self, build: Callable[[Graph, Target], T]) -> T | str:
-        if (target := best_target()) is None:
-            return "generated code is off"
-        try:
-            if limits() not in self._optimized:
-                self._optimized[limits()] = optimize(lower(self._graph))
-            return build(self._optimized[limits()], target)
-        except Exception as error:  # whatever stops us, PyTorch can still run the graph
-            return f"it could not be lowered: {reason_of(error)}"
+
+def _tried(source: Callable[[], Graph | str], make: Callable[[Graph, Target], T]) -> T | str:
+    if (target := best_target()) is None:
+        return "generated code is off"
+    try:
+        return graph if isinstance(graph := source(), str) else make(graph, target)
+    except Exception as error:  # whatever stops us, PyTorch can still run the graph
+        return f"it could not be lowered: {reason_of(error)}"
 
 
 class Plan:

@@ -105,7 +105,7 @@ class Recorder(TorchDispatchMode):
         self.calls: list[Node] = []
         self.buffers: dict[torch.UntypedStorage, Buffer] = {}
         # Under other strides a `reshape` may copy where it was a view, or the reverse.
-        self.estranged: set[torch.UntypedStorage] = set()
+        self.aliasing_changed: set[torch.UntypedStorage] = set()
         self.has_rearranged = False
         self.passed_through: Tensor | None = None  # by the last dropout that dropped nothing
 
@@ -213,7 +213,7 @@ class Recorder(TorchDispatchMode):
         written = [values[a.name] for a in schema if a.alias_info and a.alias_info.is_write]
         targets = [view for view in tree_leaves(written) if isinstance(view, View)]
         if self.has_rearranged and any(
-            self.buffers[x] is view.buffer for x in self.estranged for view in targets
+            self.buffers[x] is view.buffer for x in self.aliasing_changed for view in targets
         ):
             raise UntraceableError("it writes through a view that other strides turn into a copy")
         is_pointwise = torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _POINTWISE

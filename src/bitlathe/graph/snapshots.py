@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bitlathe.compat.torch import dict_version
-from bitlathe.graph.outlines import ForeignError, Outline, functions_in
+from bitlathe.graph.specs import Flattener, ForeignError, functions_in
 from bitlathe.nn._weight import QuantizedWeight
 
 _END = (object(),)
@@ -18,27 +18,27 @@ _metadata = attrgetter("dtype", "shape", "is_cpu")
 
 
 class Snapshot:
-    """A model's form and weights. Snapshots of one `kind` can share their plans."""
+    """A model's spec and weights. Snapshots of one `kind` can share their plans."""
 
     def __init__(self, model: nn.Module, registries: list[dict[str, Any]]) -> None:
-        outline = Outline()
+        flattener = Flattener()
         self.objection: str | None = None  # to tracing it directly
         try:
-            self.form = outline.form_of(model)
+            self.spec = flattener.spec_of(model)
         except ForeignError as error:
-            self.objection, self.form = str(error), ()
-        self.weights = outline.leaves
+            self.objection, self.spec = str(error), ()
+        self.weights = flattener.leaves
         packed = [x for x in self.weights if isinstance(x, QuantizedWeight)]
         self._plain = [x for x in self.weights if not isinstance(x, QuantizedWeight)]
-        self._modules = [x for x in outline.holders if isinstance(x, nn.Module)]
-        self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
-        homes = dict.fromkeys([nn.functional, *(sys.modules[x.__module__] for x in self._classes)])
-        owners = [*self._classes, *homes]
+        self._modules = [x for x in flattener.holders if isinstance(x, nn.Module)]
+        self.classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
+        homes = dict.fromkeys([nn.functional, *(sys.modules[x.__module__] for x in self.classes)])
+        owners = [*self.classes, *homes]
         try:
             functions = tuple(map(functions_in, [*map(vars, owners), *registries]))
         except ForeignError as error:
             self.objection, functions = str(error), ()
-        self._contents = _Contents([*outline.holders, *packed, *owners, *registries])
+        self._contents = _Contents([*flattener.holders, *packed, *owners, *registries])
         self._outside = self._outside_now()
         formats = tuple(
             (x.__tensor_flatten__()[1], x._packed.is_cpu)
@@ -46,7 +46,7 @@ class Snapshot:
             else None
             for x in self.weights
         )
-        self.kind: Hashable = self.form, self._outside, formats, functions
+        self.kind: Hashable = self.spec, self._outside, formats, functions
 
     def is_current(self) -> bool:
         """Whether nothing has changed but, perhaps, the values within weights."""
@@ -58,7 +58,7 @@ class Snapshot:
             *map(_metadata, self._plain),
             *map(Tensor.stride, self._plain),
             *map(type, self._modules),
-            *(each.forward for each in self._classes),
+            *(each.forward for each in self.classes),
         )
 
 

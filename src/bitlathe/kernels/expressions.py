@@ -44,7 +44,7 @@ class Expression:
         return apply("neg", self)
 
     def to(self, dtype: torch.dtype) -> Expression:
-        return self if dtype == self.dtype else _make("cast", dtype, (self,))
+        return self if dtype == self.dtype else interned("cast", dtype, (self,))
 
     @cached_property
     def parts(self) -> tuple[Expression, ...]:
@@ -78,34 +78,35 @@ class Expression:
             if part.op == "load":
                 new[part] = replacement(part.detail)
             else:
-                new[part] = _make(part.op, part.dtype, operands) if operands else part
+                new[part] = interned(part.op, part.dtype, operands) if operands else part
         return new[self]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _make, (self.op, self.dtype, self.operands, self.detail)
+        return interned, (self.op, self.dtype, self.operands, self.detail)
 
     def __str__(self) -> str:
         steps = (part.op for part in (*self.parts, self) if part.operands and part.op != "cast")
         return " ".join(steps) or "copy"
 
 
-def _make(
+def interned(
     op: str, dtype: torch.dtype, operands: tuple[Expression, ...] = (), detail: Any = None
 ) -> Expression:
+    """The one expression with these fields."""
     key = op, dtype, operands, repr(detail) if op == "constant" else detail  # 0.0 is not -0.0
     return _existing.setdefault(key, Expression(op, dtype, operands, detail))
 
 
 def load(source: Any) -> Expression:
     """`source` is hashable and has a `dtype`."""
-    return _make("load", source.dtype, detail=source)
+    return interned("load", source.dtype, detail=source)
 
 
 def constant(number: float, dtype: torch.dtype) -> Expression:
     """Rounded or wrapped as torch would."""
     wide = torch.float64 if isinstance(number, float) else torch.int64
     rounded = torch.tensor(number, dtype=wide, device="cpu").to(dtype).item()
-    return _make("constant", dtype, detail=rounded)
+    return interned("constant", dtype, detail=rounded)
 
 
 def scalar(number: int, dtype: torch.dtype) -> Expression:
@@ -121,37 +122,37 @@ def apply(op: str, *operands: Expression | float) -> Expression:
     """Operands have one type, which numbers take too."""
     dtype = next(x.dtype for x in operands if isinstance(x, Expression))
     alike = tuple(x if isinstance(x, Expression) else constant(x, dtype) for x in operands)
-    return _make(op, torch.bool if op in COMPARISONS else dtype, alike)
+    return interned(op, torch.bool if op in COMPARISONS else dtype, alike)
 
 
 def where(condition: Expression, if_true: Expression, if_false: Expression) -> Expression:
-    return _make("where", if_true.dtype, (condition, if_true, if_false))
+    return interned("where", if_true.dtype, (condition, if_true, if_false))
 
 
 def gather(base: Expression, offset: Expression) -> Expression:
     """What lies `offset` elements past the one that the load `base` would read."""
-    return _make("gather", base.dtype, (base, offset))
+    return interned("gather", base.dtype, (base, offset))
 
 
 def checked(
     fault: Expression, index: Expression, lowest: Expression, size: Expression
 ) -> Expression:
     """`index`, counted from the end if negative. One out of range is noted where `fault` loads."""
-    return _make("checked", torch.int64, (fault, index, lowest, size))
+    return interned("checked", torch.int64, (fault, index, lowest, size))
 
 
 def to_code(x: Expression, low: Expression, high: Expression) -> Expression:
     """The int8 code of the nearest level in that range."""
-    return _make("to_code", torch.int8, (x, low, high))
+    return interned("to_code", torch.int8, (x, low, high))
 
 
 def to_qint8(steps: Expression) -> Expression:
     """The nearest int8, with ties away from zero."""
-    return _make("to_qint8", torch.int8, (steps,))
+    return interned("to_qint8", torch.int8, (steps,))
 
 
 def from_code(code: Expression, low: Expression, high: Expression) -> Expression:
-    return _make("from_code", torch.float32, (code, low, high))
+    return interned("from_code", torch.float32, (code, low, high))
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,9 @@ class MixesTokensError(Exception):
     """Padding may affect real tokens, so it has to be computed."""
 
 
-def pack_tokens(graph: Graph, mask: View, arguments: int) -> Packed:
-    """`mask` is `[batch, length]`, and the graph has that many arguments."""
-    packer = _Packer(graph, mask, arguments)
+def pack_tokens(graph: Graph, mask: int, shape: tuple[Size, ...], arguments: int) -> Packed:
+    """Of the graph's `arguments`, number `mask` marks real tokens in a `[batch, length]` shape."""
+    packer = _Packer(graph, mask, shape, arguments)
     for node in graph.nodes:
         packer.add(node)
     if not packer.twins:
@@ -50,9 +50,9 @@ def pack_tokens(graph: Graph, mask: View, arguments: int) -> Packed:
 
 
 class _Packer:
-    def __init__(self, graph: Graph, mask: View, arguments: int) -> None:
-        self._batch, self._length = mask.shape
-        self._all = product(mask.shape)
+    def __init__(self, graph: Graph, mask: int, shape: tuple[Size, ...], arguments: int) -> None:
+        self._batch, self._length = shape
+        self._all = product(shape)
         self._writers = Counter(buffer for node in graph.nodes for buffer in node.writes)
         shapes = (self._batch, 3), (_TOKENS,), (_TOKENS,), (self._all,)
         tables = [View.new(torch.int64, shape) for shape in shapes]
@@ -65,7 +65,8 @@ class _Packer:
         self.stale: set[Buffer] = set()
         self.reads_first_token = False
         self._padded: set[Buffer] = set()  # those of the twins that have been made again
-        self._masks = {mask.buffer}  # it, and what is computed from it
+        # The mask, and what is computed from it.
+        self._masks = {b for node in graph.nodes for b in node.reads if b.argument == mask}
         self._masked: set[Buffer] = set()  # attention weights, which are zero for padding
 
     def add(self, node: Node) -> None:

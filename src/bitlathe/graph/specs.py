@@ -1,6 +1,6 @@
-"""Taking a model or a call's arguments apart into tensors and a *form*, and putting them together.
+"""Taking a model or a call's arguments apart into tensors and a *spec*, as a pytree is, and back.
 
-A form is hashable, and holds all but the tensors: equal forms with like tensors compute the same.
+A spec is hashable, and holds all but the tensors: equal specs with like tensors compute the same.
 That is only known of the code of a few libraries, so anything else is refused as foreign.
 """
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from bitlathe.compat.torch import BoundHook
 
-Form = tuple[Any, ...]  # one of these kinds, and then what that kind needs
+Spec = tuple[Any, ...]  # one of these kinds, and then what that kind needs
 _LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN = range(5)
 
 MODEL_LIBRARIES = {"transformers", "kernels", "peft"}
@@ -40,10 +40,10 @@ class ForeignError(Exception):
     """The user's own code might do anything, so TorchDynamo has to read it."""
 
 
-class Outline:
+class Flattener:
     """Numbers the *leaves*, and the *holders*: lists, sets, dictionaries and objects.
 
-    What it has met keeps its number, so a second `form_of` tells what became of it.
+    What it has met keeps its number, so a second `spec_of` tells what became of it.
     """
 
     def __init__(self, *, with_integers: bool = False) -> None:
@@ -57,11 +57,11 @@ class Outline:
         self._numbers: dict[int, int] = {}
         self._visited: set[int] = set()
 
-    def form_of(self, value: Any) -> Form:
+    def spec_of(self, value: Any) -> Spec:
         self._visited.clear()
-        return self._form(value)
+        return self._spec(value)
 
-    def _form(self, value: Any, *, is_field: bool = False) -> Form:
+    def _spec(self, value: Any, *, is_field: bool = False) -> Spec:
         kind = type(value)
         if kind is torch.SymInt or (kind is int and is_field and self._with_integers):
             self.leaves.append(value)
@@ -78,7 +78,7 @@ class Outline:
         if kind not in _CONTAINERS:
             _require_library(kind)
         if isinstance(value, tuple):
-            return _TUPLE, kind, self._forms(value)
+            return _TUPLE, kind, self._specs(value)
         fields = {} if kind in _CONTAINERS else _fields_of(value)
         number = self._number(value, self.holders)
         if number in self._visited:
@@ -86,11 +86,12 @@ class Outline:
         self._visited.add(number)
         keys = tuple(value) if isinstance(value, dict) else None
         items = value.values() if keys else value if isinstance(value, list | set) else ()
-        named = tuple(fields), tuple(self._form(x, is_field=True) for x in fields.values())
-        return _HOLDER, number, kind, keys, self._forms(items), *named
+        items = sorted(items, key=repr) if kind is set else items  # the same in every process
+        named = tuple(fields), tuple(self._spec(x, is_field=True) for x in fields.values())
+        return _HOLDER, number, kind, keys, self._specs(items), *named
 
-    def _forms(self, values: Iterable[Any]) -> tuple[Form, ...]:
-        return tuple(map(self._form, list(values)))
+    def _specs(self, values: Iterable[Any]) -> tuple[Spec, ...]:
+        return tuple(map(self._spec, list(values)))
 
     def _number(self, value: Any, among: list[Any]) -> int:
         number = self._numbers.setdefault(id(value), len(among))
@@ -99,21 +100,21 @@ class Outline:
         return number
 
 
-def built(form: Form, leaves: Sequence[Any], holders: Sequence[Any] = ()) -> Any:
-    """What has this form and these leaves. The `holders` are filled in place; others are new."""
+def unflattened(spec: Spec, leaves: Sequence[Any], holders: Sequence[Any] = ()) -> Any:
+    """What has this spec and these leaves. The `holders` are filled in place; others are new."""
     made = dict(enumerate(holders))
 
-    def build(form: Form) -> Any:
-        if form[0] == _VALUE:
-            return form[1]
-        if form[0] == _LEAF:
-            return leaves[form[1]]
-        if form[0] == _AGAIN:
-            return made[form[1]]
-        if form[0] == _TUPLE:
-            make: Any = getattr(form[1], "_make", form[1])  # named tuples have the former
-            return make(map(build, form[2]))
-        _, number, kind, keys, items, names, fields = form
+    def build(spec: Spec) -> Any:
+        if spec[0] == _VALUE:
+            return spec[1]
+        if spec[0] == _LEAF:
+            return leaves[spec[1]]
+        if spec[0] == _AGAIN:
+            return made[spec[1]]
+        if spec[0] == _TUPLE:
+            make: Any = getattr(spec[1], "_make", spec[1])  # named tuples have the former
+            return make(map(build, spec[2]))
+        _, number, kind, keys, items, names, fields = spec
         if number not in made:
             made[number] = kind.__new__(kind)
             if issubclass(kind, nn.Module):
@@ -130,7 +131,7 @@ def built(form: Form, leaves: Sequence[Any], holders: Sequence[Any] = ()) -> Any
             holder.update(map(build, items))
         return holder
 
-    return build(form)
+    return build(spec)
 
 
 def functions_in(namespace: Mapping[str, Any]) -> tuple[Any, ...]:
