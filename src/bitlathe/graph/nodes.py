@@ -194,7 +194,7 @@ class Multiply(Finishing):
 class MultiplyGroups(Node):
     """Each matrix of a stack takes the next run of rows, up to its entry of `ends`."""
 
-    out: tuple[View, View]  # `[rows, outputs]`, and a zeroed cache line for each group
+    out: tuple[View, View]  # `[rows, outputs]`, and zeroed counters for each group
     product: Multiply  # with all rows as one instance, and all matrices as its weights
     ends: View
 

@@ -21,8 +21,8 @@ from bitlathe.graph.lowering.rule import (
 from bitlathe.graph.nodes import Call, Multiply, MultiplyGroups, Node
 from bitlathe.graph.sizes import product
 from bitlathe.graph.views import View
-from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.types import TYPE_OF
+from bitlathe.kernels.cpu.fused.control import COUNTER_BYTES
 from bitlathe.kernels.cpu.linear import GeneratedLinear
 from bitlathe.kernels.cpu.sources import PACKED, Strided
 from bitlathe.kernels.expressions import Totals, constant, load
@@ -102,7 +102,7 @@ def _in_groups(product: Multiply, ends: View, nodes: list[Node]) -> list[Node]:
     """Rows after the last end give zeros."""
     require(ends.shape == product.weights.shape[:1], "it has not one end for each matrix")
     require(not ends.dtype.is_floating_point, "its ends are not integers")
-    (out,), counters = product.out, View.new(torch.uint8, (ends.shape[0], CACHE_LINE))
+    (out,), counters = product.out, View.new(torch.uint8, (ends.shape[0], COUNTER_BYTES))
     for zeroed in (out, counters):
         nodes.append(pointwise_loop(zeroed, constant(0, zeroed.dtype)))
         zeroed.buffer.is_mutated = True

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from bitlathe.jit.arguments import Arguments
-from bitlathe.jit.builder import Builder
+from bitlathe.jit.builder import QUEUE_SLOTS, QUEUES, Builder
 from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.types import I64, U8
+
+COUNTER_BYTES = QUEUES * QUEUE_SLOTS * I64.size  # by which a team claims one step's work
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class ForEachGroup:
     slots: int  # in the matmul's block, which follows the named ones. It must not use a barrier
     places: tuple[int, int, int, int]  # in that block: the rows, and where x, out and weights start
 
-    # `ends` are int64, and `counters` zeroed cache lines. The strides count bytes.
+    # `ends` are int64, and each group has `COUNTER_BYTES` of zeros. The strides count bytes.
     arguments = Arguments(
         *(
             "function",
@@ -70,6 +72,6 @@ class ForEachGroup:
                 (block + rows).store(stop - start.value)
                 for place, move in zip(addresses, moves, strict=True):
                     (block + place).store((template + place).load() + move)
-                counter = v.pointer(named["counters"] + group * CACHE_LINE, I64)
+                counter = v.pointer(named["counters"] + group * COUNTER_BYTES, I64)
                 v.run_together(named["function"], block, counter)
             start.value = stop
