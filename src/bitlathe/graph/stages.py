@@ -13,9 +13,9 @@ from bitlathe.compat.torch import alias, tree_leaves
 from bitlathe.dispatch import Choice
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.names import dtype_name
-from bitlathe.graph.late_steps import late_steps
 from bitlathe.graph.memory import SCRATCH, Frame, Memory
 from bitlathe.graph.nodes import Call, Node, views_in
+from bitlathe.graph.steps import late_steps
 from bitlathe.graph.views import FAULT
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-REDUCTIONS = ("sum", "peak")  # along the row, which is a loop's last axis
+REDUCTIONS = ("sum", "max")  # along the row, which is a loop's last axis
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 HALVES = (torch.float16, torch.bfloat16)
 

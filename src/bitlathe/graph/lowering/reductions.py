@@ -113,17 +113,17 @@ def _vector_norm(call: Call, x: View, order: float, axes: Any, *_: Any) -> list[
 
 
 def _softmax(x: Expression) -> Expression:
-    weights = apply("exp", x - apply("peak", x))
+    weights = apply("exp", x - apply("max", x))
     return weights * (1.0 / apply("sum", weights))
 
 
 def _safe_softmax(x: Expression) -> Expression:
-    is_hidden = apply("eq", apply("peak", x), -torch.inf)
+    is_hidden = apply("eq", apply("max", x), -torch.inf)
     return where(is_hidden, constant(0.0, F32), _softmax(x))
 
 
 def _log_softmax(x: Expression) -> Expression:
-    shifted = x - apply("peak", x)
+    shifted = x - apply("max", x)
     return shifted - apply("log", apply("sum", apply("exp", shifted)))
 
 
@@ -140,8 +140,8 @@ def _layer_norm(
 
 _FORMULAS: dict[str, Callable[[Rows], Expression]] = {
     "mean": lambda rows: rows.mean(rows.x),
-    "amax": lambda rows: apply("peak", rows.x),
-    "amin": lambda rows: -apply("peak", -rows.x),
+    "amax": lambda rows: apply("max", rows.x),
+    "amin": lambda rows: -apply("max", -rows.x),
     "_softmax": lambda rows: _softmax(rows.x),
     "_safe_softmax": lambda rows: _safe_softmax(rows.x),
     "_log_softmax": lambda rows: _log_softmax(rows.x),

@@ -40,7 +40,7 @@ _STEPS_IN_F32 = 64
 _Use = Callable[[Value, Value, Value | None], None]  # a column, its values, and how many count
 _FOLDS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "sum": (add, 0),
-    "peak": (larger, float("-inf")),
+    "max": (larger, float("-inf")),
 }
 
 

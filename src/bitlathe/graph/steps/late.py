@@ -6,10 +6,9 @@ sizes are known.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import singledispatch
 
-from bitlathe.graph.nodes import Convolve, Node, Recur
-from bitlathe.graph.steps import with_epilogue, with_operands
+from bitlathe.graph.nodes import Convolve, Recur
+from bitlathe.graph.steps.operands import with_epilogue, with_operands
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu.conv.binding import conv_steps
 from bitlathe.kernels.cpu.conv.output import ConvEpilogue
@@ -19,14 +18,7 @@ from bitlathe.kernels.steps import Step
 from bitlathe.kernels.tables import fused
 
 
-@singledispatch
-def late_steps(node: Node, sizes: Sequence[int]) -> list[Step]:
-    """`sizes` are the values of the node's `late_sizes`."""
-    raise NotImplementedError(type(node))
-
-
-@late_steps.register
-def _convolve(node: Convolve, sizes: Sequence[int]) -> list[Step]:
+def convolution_steps(node: Convolve, sizes: Sequence[int]) -> list[Step]:
     (out,), (epilogue, operands), problem = node.out, with_operands(node.epilogue), node.problem
     geometry = node.settings.geometry(sizes, problem.geometry.inputs, problem.geometry.outputs)
     problem = replace(problem, geometry=geometry, dtype=node.x.dtype, out_dtype=out.dtype)
@@ -38,8 +30,7 @@ def _convolve(node: Convolve, sizes: Sequence[int]) -> list[Step]:
     return [replace(first, choices=[with_epilogue(choice, epilogue)]), *rest]
 
 
-@late_steps.register
-def _recur(node: Recur, sizes: Sequence[int]) -> list[Step]:
+def recurrent_steps(node: Recur, sizes: Sequence[int]) -> list[Step]:
     steps, batch, inputs, narrow, hidden, threads = sizes
     shapes = (steps * batch, inputs), (batch, narrow), (batch, hidden)
     step = time_step(node.forward, steps, *shapes, threads, node.operands)
