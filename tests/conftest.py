@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 import bitlathe as bl
 from bitlathe.dispatch import best_target
 from bitlathe.jit import host
+from bitlathe.jit.settings import cache_folder
 from bitlathe.jit.targets import TARGETS
 from support import foreign
 
@@ -61,3 +62,17 @@ def isa(request):
     """Runs the test once on each target that `--isa` names."""
     with bl.limit_isa(request.param):
         yield request.param
+
+
+@pytest.fixture
+def saving(monkeypatch, tmp_path):
+    """Saves plans, in a folder of their own that has all kernels. Lists the graphs traced."""
+    from bitlathe.graph import traced  # it imports Dynamo
+
+    made, trace, folder = [], traced.trace, cache_folder()
+    monkeypatch.setattr(traced, "trace", lambda *a: made.append(trace(*a)) or made[-1])
+    monkeypatch.setenv("BITLATHE_PLAN_CACHE_MB", "10")
+    monkeypatch.setenv("BITLATHE_CACHE_DIR", str(tmp_path))
+    for kernel in folder.glob("*.kernel"):
+        (tmp_path / kernel.name).symlink_to(kernel)
+    return made

@@ -24,7 +24,7 @@ EXPORTS = {
 }
 PARAMETERS = {
     bl.quantize: "model scheme layers calibration budget max_error progress",
-    bl.compile: "model cache speculate",
+    bl.compile: "model cache speculate skip_padding",
     bl.compare: "original quantized batches logits",
     bl.save: "model folder overwrite extras",
     bl.load: "folder model device_mesh trust_remote_code dtype",

@@ -3,16 +3,23 @@ import sys
 
 import pytest
 
+import bitlathe as bl
 from bitlathe.bench import peak, profile
 from bitlathe.bench.suites import compiled, generation
 from support.plans import thorough
 
 
-def test_generate_can_compile(cli, quantized_llama):
-    arguments = "generate", quantized_llama, "Hi", "-n", 6
-    result = cli(*arguments, "--compile")
-    assert "Tracing the model" in result.stderr
-    assert result.stdout == cli(*arguments).stdout
+def test_generate_compiles_when_asked_and_then_by_default(cli, quantized_llama, saving):
+    arguments, results = ("generate", quantized_llama, "Hi", "-n", 6), []
+
+    def runs_plans(*flags):
+        choices = bl.explain(lambda: results.append(cli(*arguments, *flags)))
+        return any(choice.kernel == "plan.native" for choice in choices)
+
+    runs = [runs_plans(), runs_plans("--compile"), runs_plans(), runs_plans("--no-compile")]
+    assert runs == [False, True, True, False] and len(saving) == 1
+    assert ["Tracing the model" in x.stderr for x in results] == [False, True, False, False]
+    assert len({result.stdout for result in results}) == 1
 
 
 @thorough

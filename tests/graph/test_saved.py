@@ -12,7 +12,6 @@ from transformers import masking_utils
 
 import bitlathe as bl
 from bitlathe.dispatch import best_target
-from bitlathe.graph import traced
 from bitlathe.graph.saved import encoding, store
 from graph.test_transformers import bert
 from integrations.test_architectures import answer, tiny_model
@@ -20,53 +19,41 @@ from support.plans import planned, thorough
 from tiny_models import TOKENS, error
 
 
-@pytest.fixture
-def traces(monkeypatch, tmp_path):
-    """The graphs traced so far. Plans go to a folder of their own; kernels stay where they are."""
-    made, trace, folder = [], traced.trace, store.cache_folder()
-    monkeypatch.setattr(traced, "trace", lambda *a: made.append(trace(*a)) or made[-1])
-    monkeypatch.setenv("BITLATHE_PLAN_CACHE_MB", "10")
-    monkeypatch.setenv("BITLATHE_CACHE_DIR", str(tmp_path))
-    for kernel in folder.glob("*.kernel"):
-        (tmp_path / kernel.name).symlink_to(kernel)
-    return made
-
-
 def fresh(model):
     return bl.compile(copy.deepcopy(model))
 
 
-def test_a_saved_graph_serves_other_weights_and_sizes(traces):
+def test_a_saved_graph_serves_other_weights_and_sizes(saving):
     first, other = (bl.quantize(bert(seed), bl.Scheme("int8", matmul="int16")) for seed in (0, 1))
     expected = planned(fresh(first), TOKENS)[0]
     assert torch.equal(planned(fresh(first), TOKENS)[0], expected)
     model, ids = fresh(other), TOKENS[:, 1:]
     assert error(planned(model, ids)[0], other(ids)[0]) < 1e-3
-    assert len(traces) == 1
+    assert len(saving) == 1
     assert bl.explain(fresh(first), TOKENS) == bl.explain(model, TOKENS)
     assert 0 < store.used_bytes() < 50_000
 
 
-def test_whatever_changes_the_graph_is_traced_anew(traces, monkeypatch, tmp_path):
+def test_whatever_changes_the_graph_is_traced_anew(saving, monkeypatch, tmp_path):
     model = bert()
     planned(fresh(model), TOKENS)
     (entry,) = tmp_path.glob("*.plan")
     entry.write_bytes(entry.read_bytes()[:-1] + b"?")
     for _ in range(2):  # the first mends it
         assert error(planned(fresh(model), TOKENS)[0], model(TOKENS)[0]) < 1e-5
-    assert len(traces) == 2
+    assert len(saving) == 2
 
     model.embeddings.LayerNorm.eps = 3.0
     assert error(planned(fresh(model), TOKENS)[0], model(TOKENS)[0]) < 1e-5
-    assert len(traces) == 3
+    assert len(saving) == 3
 
     original = masking_utils.sdpa_mask
     monkeypatch.setattr(masking_utils, "sdpa_mask", lambda *a, **k: original(*a, **k))
     planned(fresh(model), TOKENS)  # a patch of the user's: nothing is read, and nothing saved
-    assert len(traces) == 4 and len([*tmp_path.glob("*.plan")]) == 2
+    assert len(saving) == 4 and len([*tmp_path.glob("*.plan")]) == 2
 
 
-def test_the_least_recently_used_go_first(traces, monkeypatch, tmp_path):
+def test_the_least_recently_used_go_first(saving, monkeypatch, tmp_path):
     monkeypatch.setenv("BITLATHE_PLAN_CACHE_MB", "1")
     for age, key in enumerate("abc"):
         store.write(key, os.urandom(350_000).hex())
@@ -95,13 +82,13 @@ def test_an_entry_can_name_nothing_but_records_and_sizes(entries):
     ("loader", "kind"),
     [("AutoModel", "clip"), ("AutoModelForCausalLM", "mixtral"), ("AutoModelForSeq2SeqLM", "t5")],
 )
-def test_architectures(loader, kind, traces):
+def test_architectures(loader, kind, saving):
     model = bl.quantize(tiny_model(loader, kind))
-    expected, count = planned(answer, fresh(model)), len(traces)
+    expected, count = planned(answer, fresh(model)), len(saving)
     assert torch.equal(planned(answer, second := fresh(model)), expected)
     with bl.limit_isa(best_target().name):  # it is lowered again, from the graph as recorded
         assert torch.equal(planned(answer, second), expected)
-    assert len(traces) == count
+    assert len(saving) == count
 
 
 PROGRAM = """
@@ -117,7 +104,7 @@ assert {choice.kernel for choice in choices if choice.op == "plan"} == {"plan.na
 
 
 @thorough
-def test_a_second_process_generates_without_tracing(traces):
+def test_a_second_process_generates_without_tracing(saving):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     first, second = (
         subprocess.check_output([sys.executable, "-c", PROGRAM, run], env=environment)

@@ -1,5 +1,6 @@
 """`bitlathe generate`"""
 
+from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
 
@@ -9,10 +10,20 @@ import typer
 import bitlathe as bl
 from bitlathe.cli import options, output, request_options, sampling_options
 from bitlathe.cli.request import Request
+from bitlathe.graph.saved import store
+from bitlathe.graph.saved.keys import key_of
 from bitlathe.integrations.extras import require
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
 from bitlathe.serving.settings import Settings
+
+_Compile = Annotated[
+    bool | None,
+    typer.Option(
+        "--compile/--no-compile",
+        help="Trace the model first, then run faster. The default once a plan is saved.",
+    ),
+]
 
 
 def run(
@@ -20,7 +31,7 @@ def run(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer or continue.")],
     max_new_tokens: sampling_options.MaxNewTokens = 256,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
-    compiled: options.Compile = False,
+    compiled: _Compile = None,
     *,
     sampling: sampling_options.Sampling,
     request: request_options.Basic,
@@ -39,9 +50,14 @@ def run(
         context = subject.at_most_context(length)
         raise ValueError(f"the prompt has {length} tokens, which fills the context of {context}")
 
-    if compiled:
-        with output.step("Tracing the model"):
-            _trace(bl.compile(subject.model), ids)
+    receipt = key_of([], "generate", _whereabouts(model), repr(request))
+    is_saved = bool(store.most_bytes()) and store.read(receipt) is not None
+    if compiled or (compiled is None and is_saved):
+        bl.compile(subject.model)
+        if not is_saved:
+            with output.step("Tracing the model"):
+                _trace(subject.model, ids)
+            store.write(receipt, "")
     if sampling.seed is not None:
         torch.manual_seed(sampling.seed)
     streamer = require("transformers", "hf").TextStreamer(
@@ -66,6 +82,10 @@ def load_writing_model(model: str, request: Request, trust_remote_code: bool) ->
     if subject.tokenizer is None:
         raise ValueError(f"{model} has no tokenizer to read the prompt with")
     return subject
+
+
+def _whereabouts(model: str) -> str:
+    return str(Path(model).resolve()) if Path(model).exists() else model
 
 
 def _keywords(sampling: Settings) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
+from importlib import metadata
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
-import sympy
 import torch
 
 from bitlathe.dispatch.isa import limits, target_objection
@@ -22,13 +22,20 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 
 def key_of(classes: Iterable[type], *parts: Any) -> str:
     """For a trace through modules of these classes, which also depended on `parts`."""
-    versions = (getattr(sys.modules.get(x), "__version__", None) for x in sorted(MODEL_LIBRARIES))
-    setting = sys.version, torch.__version__, sympy.__version__, *versions
+    setting = sys.version, *map(_installed_version, ("torch", "sympy", *sorted(MODEL_LIBRARIES)))
     # Lowering chooses kernels, and keeps the reasons for `explain`.
     targets = limits(), [*map(target_objection, TARGETS.values())]
     attention = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.math_sdp_enabled()
     code = (line for name in _modules_behind(classes) for line in _code_of(name))
     return key_for(repr((setting, targets, attention)), _own_code(), *code, _spelled(parts))
+
+
+@cache
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 @cache

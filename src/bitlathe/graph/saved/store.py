@@ -29,8 +29,9 @@ def read(key: str) -> str | None:
 
 
 def write(key: str, text: str) -> None:
+    if not (room := most_bytes()):
+        return
     cache.write(key, zlib.compress(text.encode(), 1), _SUFFIX)
-    room = most_bytes()
     for _, size, path in sorted(_entries(), reverse=True):
         if (room := room - size) < 0:
             with suppress(OSError):
