@@ -15,7 +15,7 @@ from bitlathe.kernels.cpu.refinements import expand
 from bitlathe.kernels.cpu.sources.source import Correction
 from bitlathe.kernels.cpu.strided_matrix import StridedMatrix
 
-_LONG_PANEL = 48 << 10  # bytes
+_LONG_PANEL, _LARGE_MATRIX = 48 << 10, 2 << 20  # bytes
 
 
 class PackedStripe:
@@ -34,12 +34,16 @@ class PackedStripe:
             self._scale = v.join([scaling.scale for scaling in scalings])
 
     def streamed(self, rows: Value, *, reads_ahead: bool) -> Decoded:
-        """The processor's own prefetcher keeps up with one or two rows, and with long panels.
+        """The processor's own prefetcher suits long panels, and tiles with little arithmetic.
 
-        Otherwise it is better to ask for a whole stripe in advance.
+        Otherwise it is better to ask for a whole stripe in advance. That wastes a stripe at the end
+        of each thread's run, which for one row only a large matrix can afford.
         """
-        panel_bytes = self._weights.panel_bytes
-        is_far = (rows > 2) & (panel_bytes <= _LONG_PANEL)
+        weights, panel_bytes = self._weights, self._weights.panel_bytes
+        is_busy = rows > 2
+        if weights.format.number.bits < 8:
+            is_busy |= weights.panels * panel_bytes >= _LARGE_MATRIX
+        is_far = is_busy & (panel_bytes <= _LONG_PANEL)
         ahead = self._v.select(is_far, panel_bytes * (self._tile.columns // PANEL), NEAR)
         return replace(self._decoded, ahead=ahead if reads_ahead else None)
 
