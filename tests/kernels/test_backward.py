@@ -53,6 +53,15 @@ def test_rounding_is_an_option(isa):
     assert 0.001 < found < 0.015
 
 
+def test_a_classifier_keeps_its_small_gradients():
+    weight = bl.QWeight.from_float(torch.randn(600, 32) + 3, "int4")
+    dy = torch.full((5, 600), 1 / 600) - torch.eye(5, 600)
+    with bl.round_gradients():
+        found, choice = error(weight, dy)
+    assert "route int16" in choice.problem
+    assert found < 0.02
+
+
 def test_a_stack_in_bfloat16():
     weight = bl.QWeight.from_float(torch.randn(3, 40, 64), "int4")
     found, choice = error(weight, torch.randn(3, 9, 40).bfloat16())

@@ -15,7 +15,7 @@ from bitlathe.kernels.problems.linear import (
     LinearKernel,
     LinearProblem,
 )
-from bitlathe.kernels.tables.backward import LINEAR_BACKWARD
+from bitlathe.kernels.tables.backward import LINEAR_BACKWARD, rounding_route
 from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._layer_operator import Launch, LayerOperator
 from bitlathe.ops._operands import is_observed, is_plain, require_device, require_tensor
@@ -90,7 +90,8 @@ class _Linear(LayerOperator):
         weight, rounded = weight_of(buffer, description), ROUNDS_GRADIENTS.get()
         prepared = weight._prepared.recall(("backward", rounded), [dy])
         if prepared is None:
-            problem = GradientProblem(weight._header.format, dy.dtype, dy.device.type, rounded)
+            route = rounding_route(*weight.shape[-2:]) if rounded else None
+            problem = GradientProblem(weight._header.format, dy.dtype, dy.device.type, route)
             choice, kernel = LINEAR_BACKWARD.choose(problem)
             prepared = choice, _bound(kernel, weight)
             weight._prepared.keep(("backward", rounded), [dy], prepared)

@@ -11,8 +11,8 @@ ROUNDS_GRADIENTS = ContextVar("rounds_gradients", default=False)
 def round_gradients(enabled: bool = True) -> Iterator[None]:
     """Multiply in int8 in the backward passes of quantized linear layers that run in this block.
 
-    Gradients and weights each get a scale for every 256 outputs, which costs a layer's gradient
-    about 1% in relative error. It holds for the calling thread, and only on a CPU.
+    Gradients and weights each get a scale for every 256 outputs, and the gradient of a layer that
+    is shaped like an output head keeps 16 bits. It holds for the calling thread, on a CPU.
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled must be True or False, not {enabled!r}")

@@ -47,10 +47,12 @@ class GradientProblem:
     weights: WeightFormat
     dtype: torch.dtype
     device: str
-    rounded: bool  # whether it may multiply in int8
+    route: Route | None  # how the gradient may be rounded, if at all; the weights then go to int8
 
     def __str__(self) -> str:
-        gradient = f"{dtype_name(self.dtype)}{', rounded to int8,' * self.rounded}"
+        gradient = f"{dtype_name(self.dtype)}" + (
+            f", route {self.route.name}," if self.route else ""
+        )
         return f"{gradient} x the transpose of {self.weights}, on {self.device}"
 
 
