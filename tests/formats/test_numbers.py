@@ -7,7 +7,7 @@ import torch
 
 import bitlathe as bl
 from bitlathe.formats.catalog import NUMBERS, number_named
-from bitlathe.formats.image import image_of
+from bitlathe.formats.integer_range import range_of
 
 NAMES = ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "bfloat16"]
 NAMES += ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
@@ -88,8 +88,8 @@ def test_the_all_finite_e4m3_reaches_further_than_the_standard_one():
 
 def test_an_image_is_within_a_two_thousandth_of_the_largest_level():
     for number in NUMBERS.values():
-        if image := image_of(number):
-            integers = np.rint(number.ladder / image.unit)
-            error = np.abs(integers * image.unit - number.ladder).max()
-            assert (integers[0], integers[-1]) == (image.low, image.high), number.name
-            assert error <= (0 if image.exact else number.high / 2000), number.name
+        if integers := range_of(number):
+            integers = np.rint(number.ladder / integers.unit)
+            error = np.abs(integers * integers.unit - number.ladder).max()
+            assert (integers[0], integers[-1]) == (integers.low, integers.high), number.name
+            assert error <= (0 if integers.exact else number.high / 2000), number.name

@@ -128,7 +128,9 @@ def decoded_in_registers(target, format):
         with v.loop(0, len(codes), lanes) as at:
             low, high = ((arguments.pointer(v, n, U8) + at).load(lanes) for n in ("low", "high"))
             quad = Quad(format, low, high if number.bits > 8 else None, None)
-            for half, decode in enumerate([quad.floats, quad.integers][: 1 + bool(format.image)]):
+            for half, decode in enumerate(
+                [quad.floats, quad.integers][: 1 + bool(format.integer_range)]
+            ):
                 for column in range(4):
                     place = half * len(codes) + column * (lanes // 4)
                     (arguments.pointer(v, "out", F32) + at + place).store(decode(column).to(F32))
@@ -147,8 +149,8 @@ def test_every_code_of_every_format_decodes_exactly(bits):
         levels = format.grid.decode(codes)
         finite = levels.isfinite()
         assert torch.equal(floats[finite], levels[finite]), number.name
-        if format.image and format.image.suits(127):
-            wanted = (levels / format.image.unit).round()
+        if format.integer_range and format.integer_range.suits(127):
+            wanted = (levels / format.integer_range.unit).round()
             assert torch.equal(integers[finite], wanted[finite]), number.name
 
 

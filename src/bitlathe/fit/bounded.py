@@ -10,8 +10,8 @@ _ROUNDING = 2  # what rounding four weights can add to their sum
 
 
 def widened_scaling(matrix: Tensor, scaling: Tensor, *, one_scale: bool) -> Tensor:
-    peaks = sums_by_sign(matrix.float() / (BOUND - _ROUNDING)).amax(-1)
-    return torch.maximum(scaling, peaks.max() if one_scale else peaks[:, None, None])
+    absmaxes = sums_by_sign(matrix.float() / (BOUND - _ROUNDING)).amax(-1)
+    return torch.maximum(scaling, absmaxes.max() if one_scale else absmaxes[:, None, None])
 
 
 def bounded_codes(codes: Tensor, grid: Number) -> Tensor:

@@ -22,9 +22,9 @@ def is_worth_guessing(format: WeightFormat, rows: int) -> bool:
 
 
 def guessed_importance(matrix: Tensor) -> Tensor:
-    peak = torch.stack(matrix.aminmax()).float().abs().max()
+    absmax = torch.stack(matrix.aminmax()).float().abs().max()
     chunks = matrix.split(rows_at_once(matrix.shape[1]))
-    energy = torch.stack([(chunk.float() / peak).square_().sum(0) for chunk in chunks]).sum(0)
+    energy = torch.stack([(chunk.float() / absmax).square_().sum(0) for chunk in chunks]).sum(0)
     ratio = energy / energy.median()
     chance = 1 + 2 * (2 / len(matrix)) ** 0.5  # two standard deviations for normal weights
     oddness: Tensor = torch.maximum(ratio, 1 / ratio).nan_to_num(1.0, 1.0) / chance

@@ -55,15 +55,19 @@ class Scaler:
     def _span(self, groups: Tensor) -> Tensor:
         grid, dtype = self.grid, self.format.scale_dtype
         low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-        peak = torch.maximum(-low, high).abs()
+        absmax = torch.maximum(-low, high).abs()
         if grid in (FLOAT16, BFLOAT16):  # scales that change no digit, so halves stay as they are
-            power = (peak / grid.high).log2().ceil().clamp(min=-100).exp2()
-            scale = power if grid == FLOAT16 else torch.ones_like(peak)
-            return torch.cat([scale, torch.zeros_like(peak)], -1)[:, : self.format.parts].to(dtype)
+            power = (absmax / grid.high).log2().ceil().clamp(min=-100).exp2()
+            scale = power if grid == FLOAT16 else torch.ones_like(absmax)
+            return torch.cat([scale, torch.zeros_like(absmax)], -1)[:, : self.format.parts].to(
+                dtype
+            )
         if not self.format.offset:
-            flips = isinstance(grid, Integer) and grid.bits < 8  # the peak may use the spare code
+            flips = isinstance(grid, Integer) and grid.bits < 8  # the absmax may use the spare code
             return (
-                (torch.where(high > -low, -peak, peak) if flips else peak).div(grid.high).to(dtype)
+                (torch.where(high > -low, -absmax, absmax) if flips else absmax)
+                .div(grid.high)
+                .to(dtype)
             )
         width = grid.high - grid.low
         offset = round_down(low - (high / width - low / width) * grid.low, dtype)
@@ -100,9 +104,9 @@ class _Search:
         for power, slide in _TRIALS:
             yield reach**power, self.centre + slide * step * self.offset
         if self.offset and grid.low < 0:  # levels that crowd around zero want the mean there
-            peak = self.centred.abs().amax(-1, keepdim=True).clamp(min=1e-6 * grid.high)
+            absmax = self.centred.abs().amax(-1, keepdim=True).clamp(min=1e-6 * grid.high)
             for power, _ in _TRIALS:
-                yield reach**power * grid.high / peak, torch.zeros_like(self.centre)
+                yield reach**power * grid.high / absmax, torch.zeros_like(self.centre)
 
     def _regress(self, stretch: Tensor | float, place: Tensor) -> Tensor:
         """Stacked for each group: the variance explained, the gain, and the mean level."""

@@ -15,12 +15,12 @@ class Route:
     limit: int | None  # activations become integers within +-limit; None keeps them in float
     group: int | None = None  # inputs that share a scale; None for the whole row
     floats: Float | None = None  # activations become these floats
-    has_zero_point: bool = False  # the integers span a calibrated range, not +-its peak
+    has_zero_point: bool = False  # the integers span a calibrated range, not +-its absmax
     in_bfloat16: bool = False  # activations and weights are both rounded to it, with no scale
 
     @property
     def largest(self) -> float | None:
-        """What the peak of the activations is scaled to. None leaves them untouched."""
+        """What the absmax of the activations is scaled to. None leaves them untouched."""
         return self.limit if self.floats is None else self.floats.high
 
     @property
@@ -48,5 +48,5 @@ WORDS_BY_RUN = Route(f"int16 in runs of {USUAL_RUN}", limit=32767, group=USUAL_R
 # What `auto` means for a static convolution. After a ReLU it has twice the levels of `int8`.
 STATIC_BYTES = Route("int8 with a zero point", limit=BYTE_LIMIT, has_zero_point=True)
 
-# Activations are scaled as if their peak were at least this, so that largest / peak stays finite.
-SMALLEST_PEAK = 2.0**-110
+# Activations are scaled as if their absmax were at least this, so that its inverse stays finite.
+SMALLEST_ABSMAX = 2.0**-110

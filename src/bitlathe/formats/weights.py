@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.formats.codebook import LARGEST_LEVEL, RAMPS, ramp_levels
-from bitlathe.formats.image import Image, image_of
+from bitlathe.formats.integer_range import IntegerRange, range_of
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.numbers import Integer, Number
 from bitlathe.formats.rotation import Rotation
@@ -69,15 +69,21 @@ class WeightFormat:
         return self.number
 
     @cached_property
-    def image(self) -> Image | None:
+    def integer_range(self) -> IntegerRange | None:
         if self.codebook is None:
-            return image_of(self.grid)
-        return Image(1.0, -LARGEST_LEVEL, LARGEST_LEVEL) if self.codebook == "matrix" else None
+            return range_of(self.grid)
+        return (
+            IntegerRange(1.0, -LARGEST_LEVEL, LARGEST_LEVEL) if self.codebook == "matrix" else None
+        )
 
-    def image_for(self, route: Route) -> Image | None:
+    def range_for(self, route: Route) -> IntegerRange | None:
         """The integers that this route multiplies by; None if it takes the levels as they are."""
-        image = self.image
-        return image if image and route.limit and image.suits(route.limit) else None
+        integer_range = self.integer_range
+        return (
+            integer_range
+            if integer_range and route.limit and integer_range.suits(route.limit)
+            else None
+        )
 
     @property
     def has_integer_codes(self) -> bool:
@@ -117,8 +123,8 @@ class WeightFormat:
 
     @property
     def zero_code(self) -> int:
-        """What lifts the image's integers to start at zero."""
-        return -self.image.low if self.image else 0
+        """What lifts the integers to start at zero."""
+        return -self.integer_range.low if self.integer_range else 0
 
     @property
     def parts(self) -> int:
@@ -231,8 +237,8 @@ class Coded:
             levels = table.gather(-1, codes.flatten(-2).long()).view(codes.shape)
         else:
             levels = format.grid.decode(codes)
-        if route and (image := format.image_for(route)) and not image.exact:
-            levels = levels.div_(image.unit).round_().mul_(image.unit)
+        if route and (integer_range := format.range_for(route)) and not integer_range.exact:
+            levels = levels.div_(integer_range.unit).round_().mul_(integer_range.unit)
         if format.group is not None:
             scaling = scaling[..., group_of, :]
         values = levels * scaling[..., 0]

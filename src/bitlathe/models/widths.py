@@ -123,8 +123,8 @@ def _within_budget(
         )
     sizes = {site: [_bytes(site, rung) for rung in ladder] for site in free}
     losses = {
-        site: [stake * _error(site, rung, sampled=True) ** 2 for rung in ladder]
-        for site, stake in _stakes(model, free, batches).items()
+        site: [factor * _error(site, rung, sampled=True) ** 2 for rung in ladder]
+        for site, factor in _sensitivities(model, free, batches).items()
     }
 
     def steps_up(index: int, start: int) -> Iterator[tuple[float, int, int, int]]:
@@ -150,14 +150,16 @@ def _within_budget(
     return {site: ladder[rung] for site, rung in zip(free, rungs, strict=True)}
 
 
-def _stakes(
+def _sensitivities(
     model: nn.Module, sites: list[Site], batches: Sequence[Batch] | None
 ) -> dict[Site, float]:
     """The loss that a relative error of 1 in each weight would bring."""
     if batches and (measured := sensitivity.measured(model, sites, batches)):
-        stakes = {site: each * _squares(site.main.value()) for site, each in measured.items()}
-        typical = sorted(stakes.values())[len(stakes) // 2]
-        return {site: stakes.get(site, typical) for site in sites}
+        sensitivities = {
+            site: each * _squares(site.main.value()) for site, each in measured.items()
+        }
+        typical = sorted(sensitivities.values())[len(sensitivities) // 2]
+        return {site: sensitivities.get(site, typical) for site in sites}
     # Unmeasured, layers count alike, but the head as all of them: nothing after it evens it out.
     heads = output_heads(model, sites)
     return {s: len(sites) if any(p.module in heads for p in s.places) else 1 for s in sites}

@@ -253,13 +253,13 @@ def _fitting(header: Header, arrangement: Arrangement) -> Header:
 
 def _relative_error(qweight: QWeight, original: Tensor) -> float:
     """The root mean square of the error over that of the weight."""
-    peak = max(abs(float(extreme)) for extreme in original.aminmax())
-    if not peak:
+    absmax = max(abs(float(extreme)) for extreme in original.aminmax())
+    if not absmax:
         return 0.0
     squares = torch.zeros(2, dtype=torch.float32, device=original.device)
     decoded = qweight.dequantize(torch.float32).flatten(0, -2)
     rows = max(1, (1 << 18) // decoded.shape[1])
     for ours, theirs in zip(decoded.split(rows), original.flatten(0, -2).split(rows), strict=True):
-        scaled = theirs.float() / peak  # squares of the largest weights would overflow
-        squares += torch.stack([ours.div_(peak).sub_(scaled).norm(), scaled.norm()]).square()
+        scaled = theirs.float() / absmax  # squares of the largest weights would overflow
+        squares += torch.stack([ours.div_(absmax).sub_(scaled).norm(), scaled.norm()]).square()
     return float((squares[0] / squares[1]).sqrt())

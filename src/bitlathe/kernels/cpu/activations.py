@@ -15,7 +15,7 @@ from typing import TypeVar
 from bitlathe.formats.numbers import Float
 from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.rotation import USUAL_RUN
-from bitlathe.formats.routes import SMALLEST_PEAK
+from bitlathe.formats.routes import SMALLEST_ABSMAX
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.scratch import ALIGNMENT
 from bitlathe.jit.types import BF16, F32, I32
@@ -31,14 +31,14 @@ from bitlathe.kernels.cpu.refinements import (
     rotated_chunks,
 )
 
-NOTE_FLOATS = 2
+SCALE_AND_SUM = 2
 Size = TypeVar("Size", int, Value)
 
 
 def row_stride(arithmetic: Arithmetic, padded_columns: Size) -> Size:
     """Bytes for an encoded row: an odd number of cache lines, so rows fall in different sets."""
-    notes = (padded_columns // arithmetic.segment + 1) * NOTE_FLOATS * F32.size
-    size = padded_columns * arithmetic.product.activation.size + notes
+    scales_and_sums = (padded_columns // arithmetic.segment + 1) * SCALE_AND_SUM * F32.size
+    size = padded_columns * arithmetic.product.activation.size + scales_and_sums
     size += arithmetic.weights.rank * F32.size
     if arithmetic.weights.is_refined and arithmetic.route.has_row_scale:
         size += padded_columns * F32.size
@@ -58,15 +58,15 @@ class EncodedRows:
         return EncodedRows(self.arithmetic, start, self.padded_columns)
 
     def codes(self, column: Index) -> Pointer:
-        """In the first row, as is `note`."""
+        """In the first row, as is `scale_and_sum`."""
         return self.start.view(self.arithmetic.product.activation) + column
 
-    def note(self, column: Value) -> Pointer:
+    def scale_and_sum(self, column: Value) -> Pointer:
         segment = column >> self.arithmetic.segment.bit_length() - 1
-        return self.codes(self.padded_columns).view(F32) + segment * NOTE_FLOATS
+        return self.codes(self.padded_columns).view(F32) + segment * SCALE_AND_SUM
 
     def projection(self) -> Pointer:
-        return self.note(self.padded_columns) + NOTE_FLOATS
+        return self.scale_and_sum(self.padded_columns) + SCALE_AND_SUM
 
     def unpermuted(self) -> Pointer:
         """For weights with a permutation: the row as it came, from which its inputs are picked."""
@@ -123,13 +123,16 @@ def _refined(
 def _encode_whole(
     v: Builder, read: BlockReader, row: EncodedRows, weights: PackedMatrix | None
 ) -> None:
-    largest, peak = row.arithmetic.route.largest, row_peak(v, row, lambda column: [read(column)])
+    largest, absmax = (
+        row.arithmetic.route.largest,
+        row_absmax(v, row, lambda column: [read(column)]),
+    )
     assert largest is not None
     if row.arithmetic.weights.static:
         assert weights is not None
-        fixed = _peak(v, _magnitudes(weights.extra("input_range").load(2)))
-        peak, read = fixed + (peak - peak), _saturating(v, read, fixed)
-    encode_to_peak(v, read, row, peak, largest)
+        fixed = _absmax(v, _magnitudes(weights.extra("input_range").load(2)))
+        absmax, read = fixed + (absmax - absmax), _saturating(v, read, fixed)
+    encode_to_absmax(v, read, row, absmax, largest)
 
 
 def _encode_groups(
@@ -143,41 +146,41 @@ def _encode_groups(
             row.codes(start).store(values.to(row.arithmetic.product.activation))
         elif group == BLOCK:
             block = read(start)
-            scales = _scales(_peak(v, _magnitudes(block)), largest)
+            scales = _scales(_absmax(v, _magnitudes(block)), largest)
             encode_span(v, lambda _: block, row, start, *scales)
         else:
             end = v.minimum(start + group, stop)
-            scales = _scales(_peak_between(v, lambda at: [read(at)], start, end), largest)
+            scales = _scales(_absmax_between(v, lambda at: [read(at)], start, end), largest)
             with v.loop(start, end, row.arithmetic.span) as column:
                 encode_span(v, read, row, column, *scales)
 
 
-def row_peak(v: Builder, row: EncodedRows, blocks: Callable[[Value], Sequence[Value]]) -> Value:
+def row_absmax(v: Builder, row: EncodedRows, blocks: Callable[[Value], Sequence[Value]]) -> Value:
     """The largest magnitude among the blocks that each of the row's columns gives."""
-    return _peak_between(v, blocks, 0, row.padded_columns)
+    return _absmax_between(v, blocks, 0, row.padded_columns)
 
 
-def _peak_between(
+def _absmax_between(
     v: Builder, blocks: Callable[[Value], Sequence[Value]], first: Index, stop: Value
 ) -> Value:
-    peaks = v.variable(v.constant(0, I32, BLOCK))
+    absmaxes = v.variable(v.constant(0, I32, BLOCK))
     with v.loop(first, stop, BLOCK) as column:
         for block in blocks(column):
-            peaks.value = v.maximum(peaks.value, _magnitudes(block))
-    return _peak(v, peaks.value)
+            absmaxes.value = v.maximum(absmaxes.value, _magnitudes(block))
+    return _absmax(v, absmaxes.value)
 
 
-def encode_to_peak(
-    v: Builder, read: BlockReader, row: EncodedRows, peak: Value, largest: float
+def encode_to_absmax(
+    v: Builder, read: BlockReader, row: EncodedRows, absmax: Value, largest: float
 ) -> None:
-    """With one scale for the row, under which `peak` becomes `largest`."""
-    scales = _scales(peak, largest)
+    """With one scale for the row, under which `absmax` becomes `largest`."""
+    scales = _scales(absmax, largest)
     with v.loop(0, row.padded_columns, row.arithmetic.span) as first:
         encode_span(v, read, row, first, *scales)
 
 
-def _saturating(v: Builder, read: BlockReader, peak: Value) -> BlockReader:
-    return lambda column: v.minimum(v.maximum(read(column), -peak), peak)
+def _saturating(v: Builder, read: BlockReader, absmax: Value) -> BlockReader:
+    return lambda column: v.minimum(v.maximum(read(column), -absmax), absmax)
 
 
 def _magnitudes(values: Value) -> Value:
@@ -185,13 +188,13 @@ def _magnitudes(values: Value) -> Value:
     return abs(values).view(I32)
 
 
-def _peak(v: Builder, magnitudes: Value) -> Value:
-    return v.maximum(SMALLEST_PEAK, v.reduce(magnitudes, v.maximum).view(F32))
+def _absmax(v: Builder, magnitudes: Value) -> Value:
+    return v.maximum(SMALLEST_ABSMAX, v.reduce(magnitudes, v.maximum).view(F32))
 
 
-def _scales(peak: Value, largest: float) -> tuple[Value, Value]:
-    """The factors from values to codes and back. The latter is NaN unless the peak is finite."""
-    return largest / peak, peak / largest + (peak - peak)
+def _scales(absmax: Value, largest: float) -> tuple[Value, Value]:
+    """The factors from values to codes and back. The latter is NaN unless the absmax is finite."""
+    return largest / absmax, absmax / largest + (absmax - absmax)
 
 
 def _nearest_float(v: Builder, values: Value, number: Float) -> Value:
@@ -225,7 +228,7 @@ def store_span(v: Builder, read: BlockReader, row: EncodedRows, first: Value, sc
         row.codes(column).store(stored if arithmetic.is_integer else stored * scale)
     if arithmetic.is_integer:
         for index, part in enumerate(sums.value.split(min(arithmetic.segment, BLOCK))):
-            note = row.note(first + index * arithmetic.segment)
-            note.store(scale)
+            scale_and_sum = row.scale_and_sum(first + index * arithmetic.segment)
+            scale_and_sum.store(scale)
             if arithmetic.needs_activation_sums:
-                (note + 1).store(v.reduce(part, add).to(F32))
+                (scale_and_sum + 1).store(v.reduce(part, add).to(F32))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_PEAK
+from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_ABSMAX
 from bitlathe.jit.math.pieces import ROUNDER
 from bitlathe.jit.types import F32, I8, I16, I32
 from bitlathe.jit.values import Value
@@ -25,7 +25,7 @@ class CodeRange:
     def of(cls, low: Value, high: Value) -> "CodeRange":
         """Zero lies between the two, and is one of the levels."""
         v = low.builder
-        reach = v.maximum(high * 0.5 - low * 0.5, SMALLEST_PEAK)
+        reach = v.maximum(high * 0.5 - low * 0.5, SMALLEST_ABSMAX)
         inverse = _LIMIT / reach
         return cls(reach / _LIMIT, inverse, v.nearest_integer(-low * inverse).to(F32) - _LIMIT)
 

@@ -7,7 +7,7 @@ from operator import or_
 from typing import Any
 
 from bitlathe.formats.codebook import RAMPS
-from bitlathe.formats.image import Image
+from bitlathe.formats.integer_range import IntegerRange
 from bitlathe.formats.panels import BLOCK, LINE, PANEL, QUAD, QUADS, extra_offset, planes
 from bitlathe.formats.scale_blocks import SLOT_BITS, ScaleBlock
 from bitlathe.formats.weights import POWER_OF_TWO, WeightFormat
@@ -169,13 +169,18 @@ class PackedMatrix:
 class Block:
     """A strip's weights in the block that starts at `column`. Each part is decoded only once.
 
-    With an `image`, levels are its integers, and its unit is folded into the scales.
+    With `integers`, levels are its integers, and its unit is folded into the scales.
     """
 
-    def __init__(self, strip: Strip, column: Value, image: Image | None) -> None:
-        self.format, self._strip, self._column, self._image = strip.format, strip, column, image
+    def __init__(self, strip: Strip, column: Value, integer_range: IntegerRange | None) -> None:
+        self.format, self._strip, self._column, self._integer_range = (
+            strip.format,
+            strip,
+            column,
+            integer_range,
+        )
         self._quads = cache(partial(strip.quad, column))
-        self._scalings = cache(lambda within: scaling_in(image, strip, column + within))
+        self._scalings = cache(lambda within: scaling_in(integer_range, strip, column + within))
 
     def quad(self, within: int) -> Quad:
         return self._quads(within // QUAD)
@@ -185,14 +190,18 @@ class Block:
         quad, step = self.quad(within), within % QUAD
         if self.format.codebook == "group":
             return self._strip.own_levels(self._column + within, quad.codes(step))
-        levels = quad.floats(step) if self._image is None else quad.integers(step).to(F32)
+        levels = quad.floats(step) if self._integer_range is None else quad.integers(step).to(F32)
         return self._scalings(within - within % uniform_columns(self.format)).apply(levels)
 
 
-def scaling_in(image: Image | None, strip: Strip, column: Value) -> Scaling:
-    """The scaling for the integers of an image, or without one for the levels themselves."""
+def scaling_in(integer_range: IntegerRange | None, strip: Strip, column: Value) -> Scaling:
+    """The scaling for the integers of a range, or without one for the levels themselves."""
     scaling = strip.scaling(column)
-    return scaling if image is None else Scaling(scaling.scale * image.unit, scaling.offset)
+    return (
+        scaling
+        if integer_range is None
+        else Scaling(scaling.scale * integer_range.unit, scaling.offset)
+    )
 
 
 def uniform_columns(format: WeightFormat) -> int:

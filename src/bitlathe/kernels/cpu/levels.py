@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitlathe.formats.codebook import RAMPS, step_bits
-from bitlathe.formats.image import Image
+from bitlathe.formats.integer_range import IntegerRange
 from bitlathe.formats.numbers import Float
 from bitlathe.formats.panels import QUAD
 from bitlathe.formats.weights import WeightFormat
@@ -31,7 +31,7 @@ _SIGN = 1 << 31
 def has_byte_levels(format: WeightFormat) -> bool:
     """Whether `Quad.bytes` serves this format."""
     direct = format.has_integer_codes or format.number.bits <= TABLE_BITS
-    return direct and format.image is not None and format.image.span <= 0xFF
+    return direct and format.integer_range is not None and format.integer_range.span <= 0xFF
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,20 @@ class Quad:
     ramps: Value | None  # I16, the matrix's codebook
 
     def bytes(self) -> Value:
-        """The image's integers plus the zero code, as U8."""
+        """The integers plus the zero code, as U8."""
         if self.format.has_integer_codes:
             return self.low
         (table,) = self._constant_table((self._integers + self.format.zero_code).astype("u1"))
         return self.low.builder.primitive("look_up_bytes", table, self.low)
 
     def words(self, pair: int) -> Value:
-        """The image's integers for the first or second two codes of each lane, as I16."""
+        """The integers for the first or second two codes of each lane, as I16."""
         if self.format.has_integer_codes:
             return self.pair(pair).view(I16) - self.format.zero_code
         if self._ramps is not None or self.format.number.bits <= TABLE_BITS:
             return self._words_from_table[pair]
         first, second = (
-            self.low.builder.nearest_integer(self._minifloat(2 * pair + side, self._image))
+            self.low.builder.nearest_integer(self._minifloat(2 * pair + side, self._integer_range))
             for side in (0, 1)
         )
         return (first & 0xFFFF | second << 16).view(I16)
@@ -67,7 +67,7 @@ class Quad:
         return _paired(self.low, self.high, pair).view(U16)
 
     def integers(self, column: int) -> Value:
-        """The image's integer for one code of each lane, as I32."""
+        """The integer for one code of each lane, as I32."""
         return self.words(column // 2).view(I32) << 16 * (1 - column % 2) >> 16
 
     def floats(self, column: int) -> Value:
@@ -75,7 +75,7 @@ class Quad:
         if self.format.has_integer_codes:
             return (self.codes(column) - self.format.zero_code).to(F32)
         if self._ramps is not None:
-            return self.integers(column).to(F32) * self._image.unit
+            return self.integers(column).to(F32) * self._integer_range.unit
         if self.format.number.bits <= TABLE_BITS:
             return self._floats_from_table[column].view(F32)
         return self._minifloat(column)
@@ -91,8 +91,8 @@ class Quad:
             return self.low.view(U32), 8 * column
         return self.pair(column // 2).view(U32), 16 * (column % 2)
 
-    def _minifloat(self, column: int, image: Image | None = None) -> Value:
-        """The level; or with an image, a float that rounds to its integer.
+    def _minifloat(self, column: int, integer_range: IntegerRange | None = None) -> Value:
+        """The level; or with an integer range, a float that rounds to its integer.
 
         Take e4m3, whose bias is 7, and the code `0 0111 100`, which is 1.5:
 
@@ -103,7 +103,11 @@ class Quad:
         The subnormal code `0 0000 100` comes out as 1.5 * 2**-7, with a leading 1 that it should
         not have. Doubling that and taking off the smallest normal, 2**-6, leaves the true 2**-7.
         """
-        v, number, unit = self.low.builder, self.format.number, image.unit if image else 1.0
+        v, number, unit = (
+            self.low.builder,
+            self.format.number,
+            integer_range.unit if integer_range else 1.0,
+        )
         assert isinstance(number, Float)
         fields, start = self._field(column)
         top = (fields << 32 - number.bits - start).view(I32 if number.signed else U32)
@@ -115,26 +119,30 @@ class Quad:
         # subnormals: some processors take a hundred times longer over those.
         smallest = number.smallest_normal / unit
         normal = (moved + _bits(smallest / 2)).view(F32)
-        if image and smallest <= 0.5:
+        if integer_range and smallest <= 0.5:
             return normal
         below = (moved & _SIGN | _bits(smallest)).view(F32)
         subnormal = v.multiply_add(normal, 2.0, -below)  # the smaller one only at exponent 0
         return v.minimum(normal.view(U32), subnormal.view(U32)).view(F32)
 
     @property
-    def _image(self) -> Image:
-        assert self.format.image is not None
-        return self.format.image
+    def _integer_range(self) -> IntegerRange:
+        assert self.format.integer_range is not None
+        return self.format.integer_range
 
     @property
     def _integers(self) -> NDArray[np.float32]:
-        return (self.format.grid.levels / np.float32(self._image.unit)).round()
+        return (self.format.grid.levels / np.float32(self._integer_range.unit)).round()
 
     @cached_property
     def _own_ramps(self) -> NDArray[np.int64] | None:
         """The starts and the steps, if the number's own levels lie on ramps."""
         number = self.format.number
-        if self.ramps is not None or not TABLE_BITS < number.bits <= 8 or not self._image.exact:
+        if (
+            self.ramps is not None
+            or not TABLE_BITS < number.bits <= 8
+            or not self._integer_range.exact
+        ):
             return None
         runs = self._integers.reshape(RAMPS, -1)
         if np.diff(runs, n=2).any() or np.isnan(runs).any():

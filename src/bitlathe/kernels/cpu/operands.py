@@ -59,13 +59,13 @@ class Decoded:
             for strip in self.strips[:: PANEL // self.lanes]:
                 for line in range(format.number.bits):
                     (strip.block(column) + self.ahead + line * LINE).prefetch(level=2)
-        blocks = [Block(strip, column, self.arithmetic.image) for strip in self.strips]
+        blocks = [Block(strip, column, self.arithmetic.integer_range) for strip in self.strips]
         # Targets with no bfloat16 product do that route's arithmetic in floats.
         rounded = BF16 if format.is_rounded_by(self.arithmetic.route) else product.weight
         return lambda within, i: product.operand(blocks[i], within).to(rounded).to(product.weight)
 
     def scaling(self, column: Value, vector: int) -> Scaling:
-        return scaling_in(self.arithmetic.image, self.strips[vector], column)
+        return scaling_in(self.arithmetic.integer_range, self.strips[vector], column)
 
 
 @dataclass(frozen=True)

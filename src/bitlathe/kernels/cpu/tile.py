@@ -67,8 +67,8 @@ def flush(
     arithmetic, lanes, vectors = rows[0].arithmetic, weights.lanes, range(weights.vectors)
     scalings = [weights.scaling(column, vector) for vector in vectors if arithmetic.scales_segments]
     for index, row in enumerate(rows):
-        note = row.note(column)
-        scale, code_sum = note.load(), (note + 1).load()
+        scale_and_sum = row.scale_and_sum(column)
+        scale, code_sum = scale_and_sum.load(), (scale_and_sum + 1).load()
         for vector in vectors:
             place = totals + (index * weights.vectors + vector) * lanes
             if not arithmetic.total.is_float:

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """Rotating and rounding activations, to the same bits as the reference.
 
-Encoded rows are padded with zeros to whole blocks. Where they hold codes, their *notes* are a
+Encoded rows are padded with zeros to whole blocks. Where they hold codes, their `row_terms` are a
 float32 `[2, rows]`: the scales, then the sums of the codes, which offsets are multiplied by.
 """
 
@@ -16,7 +16,7 @@ from bitlathe.formats.rotation import Rotation
 from bitlathe.formats.routes import Route
 from bitlathe.kernels.gpu.decode import nearest_integer
 
-SMALLEST_PEAK = tl.constexpr(routes.SMALLEST_PEAK)
+SMALLEST_ABSMAX = tl.constexpr(routes.SMALLEST_ABSMAX)
 _TILE = 4096  # values that a program holds at once
 
 
@@ -91,11 +91,11 @@ def _magnitudes(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _factors(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tuple:
-    """From values to codes and back. The latter is NaN unless the peak is finite."""
-    largest = tl.full(peak.shape, LARGEST, tl.float32)
-    floored = tl.where(peak < SMALLEST_PEAK, SMALLEST_PEAK, peak)
-    return tl.div_rn(largest, floored), tl.div_rn(floored, largest) + (peak - peak)
+def _factors(absmax: tl.tensor, LARGEST: tl.constexpr) -> tl.tuple:
+    """From values to codes and back. The latter is NaN unless the absmax is finite."""
+    largest = tl.full(absmax.shape, LARGEST, tl.float32)
+    floored = tl.where(absmax < SMALLEST_ABSMAX, SMALLEST_ABSMAX, absmax)
+    return tl.div_rn(largest, floored), tl.div_rn(floored, largest) + (absmax - absmax)
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def _encode(
     x: tl.tensor,
     input_range: tl.tensor,
     out: tl.tensor,
-    notes: tl.tensor,
+    row_terms: tl.tensor,
     rows: tl.tensor,
     COLUMNS: tl.constexpr,
     PADDED: tl.constexpr,
@@ -126,19 +126,19 @@ def _encode(
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Writes codes and notes, or without `notes` the values that the codes stand for."""
+    """Writes codes and `row_terms`, or without those the values that the codes stand for."""
     own = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     span = tl.arange(0, SPAN)[None, :]
     if LARGEST is not None and GROUP is None:
-        peaks = tl.zeros((ROWS, SPAN), tl.int32)
+        absmaxes = tl.zeros((ROWS, SPAN), tl.int32)
         for first in range(0, PADDED, SPAN):
             read = (own < rows) & (first + span < COLUMNS)
             values = tl.load(x + own * COLUMNS + first + span, read, 0.0).to(tl.float32)
-            peaks = tl.maximum(peaks, _magnitudes(values))
-        peak = tl.max(peaks, 1, keep_dims=True).to(tl.float32, bitcast=True)
+            absmaxes = tl.maximum(absmaxes, _magnitudes(values))
+        absmax = tl.max(absmaxes, 1, keep_dims=True).to(tl.float32, bitcast=True)
         if input_range is not None:
-            peak = tl.max(tl.abs(tl.load(input_range + tl.arange(0, 2)))) + (peak - peak)
-        inverse, scale = _factors(peak, LARGEST)
+            absmax = tl.max(tl.abs(tl.load(input_range + tl.arange(0, 2)))) + (absmax - absmax)
+        inverse, scale = _factors(absmax, LARGEST)
     sums = tl.zeros((ROWS, SPAN), tl.float32)
     for first in range(0, PADDED, SPAN):
         read = (own < rows) & (first + span < COLUMNS)
@@ -150,35 +150,35 @@ def _encode(
             values = (nearest_integer(groups * inverses) * scales).reshape(ROWS, SPAN)
         elif LARGEST is not None:
             if input_range is not None:
-                values = tl.minimum(tl.maximum(values, -peak), peak)
+                values = tl.minimum(tl.maximum(values, -absmax), absmax)
             values = _nearest(values * inverse, FRACTION, SMALLEST)
             sums += values
-            if notes is None:
+            if row_terms is None:
                 values *= scale
         tl.store(out + own * PADDED + first + span, values, (own < rows) & (first + span < PADDED))
-    if notes is not None:
-        tl.store(notes + own, scale, own < rows)
-        tl.store(notes + rows + own, tl.sum(sums, 1, keep_dims=True), own < rows)
+    if row_terms is not None:
+        tl.store(row_terms + own, scale, own < rows)
+        tl.store(row_terms + rows + own, tl.sum(sums, 1, keep_dims=True), own < rows)
 
 
 def encode(
     x: Tensor, layout: Panels, buffer: Tensor, route: Route, operand: torch.dtype, *, codes: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The rows `x` as operands for this weight, and their notes if they are to be `codes`."""
+    """The rows `x` as operands for this weight, and their `row_terms` if they are to be `codes`."""
     (rows, columns), padded = x.shape, layout.blocks * BLOCK
     untouched = route.largest is None and x.dtype == operand
     if untouched and columns == padded and x.data_ptr() % 16 == 0:
         return x, None
     out = x.new_empty((rows, padded), dtype=operand)
-    notes = x.new_empty((2, rows), dtype=torch.float32) if codes else None
+    row_terms = x.new_empty((2, rows), dtype=torch.float32) if codes else None
     input_range = layout.extras_in(buffer)["input_range"] if layout.format.static else None
     floats = (route.floats.fraction, route.floats.smallest_normal) if route.floats else (None, None)
     span = min(triton.next_power_of_2(padded), _TILE)
     together = max(1, _TILE // 2 // span)
     _encode[(triton.cdiv(rows, together),)](
-        *(x, input_range, out, notes, rows, columns, padded),
+        *(x, input_range, out, row_terms, rows, columns, padded),
         *(route.largest, route.group, *floats, together, span),
         num_warps=8,
         enable_fp_fusion=False,
     )
-    return out, notes
+    return out, row_terms

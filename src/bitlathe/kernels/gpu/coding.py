@@ -64,7 +64,7 @@ def coding_of(
     format: WeightFormat, blocks: int, operand: torch.dtype, scaled: bool, route: Route | None
 ) -> Coding:
     number, columns = format.grid, blocks * BLOCK
-    image = route and format.image_for(route)
+    integer_range = route and format.range_for(route)
     levels: dict[str, object]
     if format.codebook:
         levels = {"kind": format.codebook, "step_bits": step_bits(number.bits)}
@@ -99,6 +99,6 @@ def coding_of(
         format.records(columns),
         format.group or columns,
         math.gcd(format.group or BLOCK, BLOCK),
-        image.unit if image and not image.exact else 0.0,
+        integer_range.unit if integer_range and not integer_range.exact else 0.0,
         **levels,  # type: ignore[arg-type]
     )

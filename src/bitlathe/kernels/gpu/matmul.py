@@ -2,7 +2,7 @@
 """Products on tensor cores, and their one epilogue.
 
 Weights are the left operand, which is the one that Hopper takes from registers, so a tile of sums
-is `[outputs, rows]`. The *ends* of a product are the tuple (the rows' notes, bias, out, its row
+is `[outputs, rows]`. The *ends* of a product are the tuple (the rows' row_terms, bias, out, its row
 stride, first, outputs): it covers `outputs` rows of the matrix from row `first`.
 """
 
@@ -25,7 +25,7 @@ def _finish(
     W: tl.constexpr,
 ) -> None:
     """Scale the sums of outputs `n` and rows `m`, add the bias and store."""
-    notes, bias, out, stride, first, outputs = ends
+    row_terms, bias, out, stride, first, outputs = ends
     n, m, totals = n[:, None], m[None, :].to(tl.int64), sums.to(tl.float32)
     if not W.scaled:
         scaling = first_scales(matrix, first + n, W)
@@ -35,9 +35,9 @@ def _finish(
             offsets = tl.load(scaling + PANEL, n < outputs, 0.0).to(tl.float32)
             if W.operand == tl.int8:  # its codes were centred
                 offsets += scales * (1 << W.bits - 1)
-            totals = tl.fma(offsets, tl.load(notes + rows + m, m < rows, 0.0), totals)
-    if notes is not None:
-        scales = tl.load(notes + m, m < rows, 0.0)
+            totals = tl.fma(offsets, tl.load(row_terms + rows + m, m < rows, 0.0), totals)
+    if row_terms is not None:
+        scales = tl.load(row_terms + m, m < rows, 0.0)
         if bias is not None:  # fused by hand, so that every kernel rounds alike
             totals = tl.fma(totals, scales, tl.load(bias + n, n < outputs, 0.0).to(tl.float32))
         else:

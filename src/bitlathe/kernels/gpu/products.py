@@ -34,8 +34,12 @@ def unscaled_objection(weights: WeightFormat, route: Route, operand: torch.dtype
     """Why the weights' levels cannot be operands as they are."""
     if weights.group is not None:
         return f"weights are in groups of {weights.group}; needs one scale for each output"
-    image = weights.image_for(route)
-    if weights.codebook or (image and not image.exact) or not _holds(operand, weights.grid):
+    integer_range = weights.range_for(route)
+    if (
+        weights.codebook
+        or (integer_range and not integer_range.exact)
+        or not _holds(operand, weights.grid)
+    ):
         return f"{dtype_name(operand)} does not hold the levels of {weights}"
     return None
 

@@ -19,7 +19,7 @@ class Work(NamedTuple):
     """Encoded rows times as many rows of a matrix as `out` has columns, from row `first`."""
 
     x: Tensor
-    notes: Tensor | None
+    row_terms: Tensor | None
     matrix: Matrix
     coding: Coding
     first: int
@@ -28,7 +28,14 @@ class Work(NamedTuple):
 
     @property
     def ends(self) -> tuple[object, ...]:
-        return self.notes, self.bias, self.out, self.out.stride(0), self.first, self.out.shape[1]
+        return (
+            self.row_terms,
+            self.bias,
+            self.out,
+            self.out.stride(0),
+            self.first,
+            self.out.shape[1],
+        )
 
     def part(self, start: int, stop: int) -> "Work":
         bias = None if self.bias is None else self.bias[start:stop]
@@ -77,13 +84,13 @@ def as_floats(work: Work, slab: Tensor) -> None:
 
 def row_wise(work: Work, slab: Tensor) -> None:
     """Both vectors of scales go into the library's product, which writes whole, dense panels."""
-    assert work.notes is not None
+    assert work.row_terms is not None
     buffer, scaling, *_ = work.matrix
     aligned = work.first % PANEL == 0 and (work.bias is None or work.bias.data_ptr() % 16 == 0)
     if not (aligned and work.out.is_contiguous() and work.out.shape[1] == len(slab)):
         return in_triton(work, slab)
     scales = buffer[scaling:].view(torch.float32)[work.first : work.first + len(slab)]
-    factors = work.notes[0].view(-1, 1), scales.view(1, -1)
+    factors = work.row_terms[0].view(-1, 1), scales.view(1, -1)
     options = {"out_dtype": work.out.dtype, "out": work.out}
     scaled_mm(work.x, slab.T, *factors, work.bias, **options)
     return None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
-from bitlathe.formats.routes import SMALLEST_PEAK, Route
+from bitlathe.formats.routes import SMALLEST_ABSMAX, Route
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.kernels.cells import Cell
 
@@ -65,7 +65,7 @@ def unsigned_grid(low: float, high: float) -> tuple[float, float]:
 
     The shift is whole, so that a zero state has a code of its own.
     """
-    low, high = min(low, 0.0), max(high, SMALLEST_PEAK)
+    low, high = min(low, 0.0), max(high, SMALLEST_ABSMAX)
     scale = TOP_CODE / (high - low)
     return scale, round(-low * scale)
 

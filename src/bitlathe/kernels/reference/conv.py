@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from bitlathe.compat.torch import autocast_off
 from bitlathe.formats.filters import as_filter
-from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_PEAK
+from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_ABSMAX
 from bitlathe.formats.weights import Coded
 from bitlathe.kernels.problems.conv import ConvKernel, ConvProblem
 from bitlathe.kernels.problems.geometry import Geometry
@@ -65,7 +65,7 @@ def _rows(matrix: Coded, rows: slice) -> Coded:
 def _on_levels(x: Tensor, input_range: Tensor) -> Tensor:
     """Rounded to the 255 levels that span the range and include zero."""
     low, high = input_range
-    reach = (high / 2 - low / 2).clamp(min=SMALLEST_PEAK)
+    reach = (high / 2 - low / 2).clamp(min=SMALLEST_ABSMAX)
     limit = torch.full_like(reach, BYTE_LIMIT)  # a Python number would divide by its reciprocal
     zero = (-low * (limit / reach)).round() - limit
     codes = ((x.float() * (limit / reach)).double() + zero).round().clamp(-limit, limit)

@@ -8,7 +8,7 @@ from torch.nn.functional import linear, pad
 
 from bitlathe.formats.panels import PANEL, Panels
 from bitlathe.formats.rotation import rotated_inputs
-from bitlathe.formats.routes import SMALLEST_PEAK, Route
+from bitlathe.formats.routes import SMALLEST_ABSMAX, Route
 from bitlathe.formats.weights import Coded, permuted
 from bitlathe.kernels.problems.linear import LinearCall, LinearKernel, LinearProblem
 
@@ -24,15 +24,16 @@ def round_activations(x: Tensor, route: Route, input_range: Tensor | None = None
     columns = x.shape[-1]
     size = route.group or columns
     groups: Tensor = pad(x.float(), (0, -columns % size)).unflatten(-1, (-1, size))
-    peak = groups.abs().amax(-1, keepdim=True)
+    absmax = groups.abs().amax(-1, keepdim=True)
     if input_range is not None:
-        peak = input_range.abs().max() + (peak - peak)  # a row that is not finite stays so
-        groups = groups.clamp(-peak, peak)
-    peak = peak.clamp(min=SMALLEST_PEAK)
-    largest = torch.full_like(peak, route.largest)  # a Python number would divide by its reciprocal
-    scaled = groups * (largest / peak)
+        absmax = input_range.abs().max() + (absmax - absmax)  # a row that is not finite stays so
+        groups = groups.clamp(-absmax, absmax)
+    absmax = absmax.clamp(min=SMALLEST_ABSMAX)
+    # A tensor, since a Python number would be divided by way of the reciprocal.
+    largest = torch.full_like(absmax, route.largest)
+    scaled = groups * (largest / absmax)
     codes = scaled.round() if route.floats is None else route.floats.round(scaled)
-    return (codes.to(wide) * (peak / largest).to(wide)).flatten(-2)[..., :columns]
+    return (codes.to(wide) * (absmax / largest).to(wide)).flatten(-2)[..., :columns]
 
 
 def multiply(x: Tensor, matrix: Coded, route: Route) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, sigmoid, tanh
 from torch.nn.functional import linear, pad
 
-from bitlathe.formats.routes import ROUTES, SMALLEST_PEAK
+from bitlathe.formats.routes import ROUTES, SMALLEST_ABSMAX
 from bitlathe.kernels.cells import Cell
 from bitlathe.kernels.problems.recurrent import (
     TOP_CODE,
@@ -70,9 +70,9 @@ def on_grid(values: Tensor, grid: Tensor | None) -> Tensor:
 def _in_paired_codes(rows: Tensor) -> Tensor:
     rows = rows.float()
     pairs = pad(rows, (0, rows.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2)
-    peak = torch.cat([rows, pairs], 1).abs().amax(1, keepdim=True).clamp(min=SMALLEST_PEAK)
-    limit = torch.full_like(peak, 127)
-    return (rows * (limit / peak)).round() * (peak / limit)
+    absmax = torch.cat([rows, pairs], 1).abs().amax(1, keepdim=True).clamp(min=SMALLEST_ABSMAX)
+    limit = torch.full_like(absmax, 127)
+    return (rows * (limit / absmax)).round() * (absmax / limit)
 
 
 def unroll(cell: Cell, layer: LayerCall, products: Sequence[Product]) -> Outcome:

@@ -211,7 +211,11 @@ CONV: Table[ConvProblem, ConvKernel] = Table(
 
 def settle_conv_route(name: str, weights: WeightFormat, device: str, geometry: Geometry) -> Route:
     """As for `linear`, but for static bytes and for two kernels that do their own arithmetic."""
-    is_small = weights.number.bits <= 8 and weights.image is not None and weights.image.exact
+    is_small = (
+        weights.number.bits <= 8
+        and weights.integer_range is not None
+        and weights.integer_range.exact
+    )
     is_free = name == "auto" and device == "cpu"
     if is_free and weights.static and is_small and not weights.is_refined:
         return STATIC_BYTES

@@ -30,8 +30,8 @@ class Images:
         low, high = ends.load(), (ends + 1).load()
         if self.fixed.has_zero_point:
             return CodeRange.of(low, high)
-        peak = frame.v.maximum(-low, high)
-        return CodeRange.of(-peak, peak)
+        absmax = frame.v.maximum(-low, high)
+        return CodeRange.of(-absmax, absmax)
 
     def float_window(self, frame: Frame, weights: PackedMatrix) -> Window:
         """It holds what the route makes of the input, if that is fixed."""

@@ -168,7 +168,7 @@ class _Piece:
             if scale is None:
                 encode_row(v, lambda column: (points + column).load(BLOCK), row)
             else:
-                row.note(v.index(0)).store(scale)
+                row.scale_and_sum(v.index(0)).store(scale)
             tile.value += 1
 
     def stage(self, channel: Value, depth: Value) -> None:
@@ -228,7 +228,7 @@ class _Piece:
                 _transformed(_of_products, 4, partial(self._total, tile.value, lane, lanes))
                 for lane in range(0, self.width, lanes)
             ]
-            tile_scale = self._tile(tile.value).note(v.index(0)).load()
+            tile_scale = self._tile(tile.value).scale_and_sum(v.index(0)).load()
             corner = ((sample * planes + plane) * height + y) * width + x
             for (down, right), *totals in zip(product((0, 1), repeat=2), *parts, strict=True):
                 with v.when((y + down < height) & (x + right < width)):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from bitlathe.formats.image import Image
+from bitlathe.formats.integer_range import IntegerRange
 from bitlathe.formats.panels import BLOCK
 from bitlathe.formats.routes import Route
 from bitlathe.formats.weights import WeightFormat
@@ -42,10 +42,14 @@ class Arithmetic:
         return not self.product.sum.is_float
 
     @property
-    def image(self) -> Image | None:
+    def integer_range(self) -> IntegerRange | None:
         """The integers to multiply by, if any. Floats follow them only where they are rounded."""
-        image = self.weights.image_for(self.route)
-        return image if image and (self.is_integer or not image.exact) else None
+        integer_range = self.weights.range_for(self.route)
+        return (
+            integer_range
+            if integer_range and (self.is_integer or not integer_range.exact)
+            else None
+        )
 
     @cached_property
     def segment(self) -> int:

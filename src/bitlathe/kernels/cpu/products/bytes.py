@@ -93,5 +93,5 @@ class NarrowBytes(UnsignedBytes):
 
 def _top(weights: WeightFormat) -> int:
     """The largest byte that the weights decode to."""
-    assert weights.image is not None
-    return weights.image.span
+    assert weights.integer_range is not None
+    return weights.integer_range.span

@@ -56,14 +56,14 @@ class Product(ABC):
 
 
 class IntegerProduct(Product):
-    """Multiplies by the integers of the format's image."""
+    """Multiplies by the integers of the format's integer range."""
 
     def objection(self, weights: WeightFormat, route: Route) -> str | None:
         if route.limit is None:
             return f"route {route.name} leaves activations in float"
         if route.limit >= 1 << (self.activation.bits - 1):
             return f"route {route.name} has activations wider than {self.activation.bits} bits"
-        if weights.image_for(route) is None:
+        if weights.range_for(route) is None:
             return f"these weights are no integers small enough for route {route.name}"
         if (weights.group or QUAD) % QUAD:
             return f"groups of {weights.group} split the quads that integer products take"

@@ -17,8 +17,8 @@ class Words(IntegerProduct):
 
     def capacity(self, weights: WeightFormat, route: Route) -> int:
         # 512 products of -128 and 32767 come to 65536 short of -2**31.
-        assert weights.image is not None
-        return (2**31 - 1) // (weights.image.magnitude * (route.limit or 1))
+        assert weights.integer_range is not None
+        return (2**31 - 1) // (weights.integer_range.magnitude * (route.limit or 1))
 
     def operand(self, block: Block, column: int) -> Value:
         return block.quad(column).words(column % QUAD // 2)

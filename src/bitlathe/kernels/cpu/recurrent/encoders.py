@@ -9,9 +9,9 @@ from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import (
     EncodedRows,
     encode_span,
-    encode_to_peak,
+    encode_to_absmax,
     read_blocks,
-    row_peak,
+    row_absmax,
 )
 from bitlathe.kernels.cpu.products.bytes import UnsignedBytes
 from bitlathe.kernels.problems.recurrent import MIDDLE_CODE, TOP_CODE
@@ -71,7 +71,7 @@ def _encode_paired(source: Pointer, columns: Value, grid: Pointer, row: EncodedR
         block = read(column)
         return [block, block + block.shuffle(lane ^ 1 for lane in range(BLOCK))]
 
-    encode_to_peak(v, read, row, row_peak(v, row, values_and_pairs), 127.0)
+    encode_to_absmax(v, read, row, row_absmax(v, row, values_and_pairs), 127.0)
 
 
 ENCODERS = {"u8": _encode_unsigned, "paired int8": _encode_paired}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from bitlathe.formats.panels import BLOCK, LINE, PANEL
-from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_PEAK
+from bitlathe.formats.routes import BYTE_LIMIT, SMALLEST_ABSMAX
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.sizes import CACHE_LINE, round_up
 from bitlathe.jit.types import F32, I8, U8, Type
@@ -99,7 +99,7 @@ class TransposedStripe:
         v = self._v
         with v.loop(self._width) as output:
             floats, codes = (lines + output * self._pitch for lines in (self._floats, self._bytes))
-            largest = v.variable(v.constant(SMALLEST_PEAK, F32, BLOCK))
+            largest = v.variable(v.constant(SMALLEST_ABSMAX, F32, BLOCK))
             with v.loop(0, length, BLOCK) as at:
                 largest.value = v.maximum(largest.value, abs((floats + at).load(BLOCK)))
             absmax = v.reduce(largest.value, v.maximum)

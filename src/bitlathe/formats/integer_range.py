@@ -14,7 +14,7 @@ _SHORTEST_SUM = 32  # products that must fit 32 bits for integers to be worth it
 
 
 @dataclass(frozen=True)
-class Image:
+class IntegerRange:
     """A level is `unit` times an integer from `low` to `high`: exactly, or else rounded."""
 
     unit: float
@@ -36,10 +36,10 @@ class Image:
 
 
 @cache
-def image_of(number: Number) -> Image | None:
+def range_of(number: Number) -> IntegerRange | None:
     """The unit is a power of two, so floats lose only the low bits of their smallest levels."""
     if isinstance(number, Integer):
-        return Image(1.0, int(number.low), int(number.high))
+        return IntegerRange(1.0, int(number.low), int(number.high))
     if isinstance(number, Float) and number.exponent == 8:
         return None  # bfloat16 is stored unscaled, so nothing bounds the levels in use
     limit = _NARROW_LIMIT if number.bits <= 8 else _WIDE_LIMIT
@@ -48,4 +48,4 @@ def image_of(number: Number) -> Image | None:
     while not np.fmod(number.ladder, 2 * unit).any():
         unit *= 2
     exact = not np.fmod(number.ladder, unit).any()
-    return Image(unit, round(number.low / unit), round(number.high / unit), exact)
+    return IntegerRange(unit, round(number.low / unit), round(number.high / unit), exact)
