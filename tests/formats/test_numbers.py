@@ -86,10 +86,10 @@ def test_the_all_finite_e4m3_reaches_further_than_the_standard_one():
     assert (NUMBERS["float8_e4m3fn_sdnq"].high, number_named("fp8").high) == (480, 448)
 
 
-def test_an_image_is_within_a_two_thousandth_of_the_largest_level():
+def test_an_integer_range_is_within_a_two_thousandth_of_the_largest_level():
     for number in NUMBERS.values():
-        if integers := range_of(number):
-            integers = np.rint(number.ladder / integers.unit)
-            error = np.abs(integers * integers.unit - number.ladder).max()
-            assert (integers[0], integers[-1]) == (integers.low, integers.high), number.name
-            assert error <= (0 if integers.exact else number.high / 2000), number.name
+        if own := range_of(number):
+            integers = np.rint(number.ladder / own.unit)
+            error = np.abs(integers * own.unit - number.ladder).max()
+            assert (integers[0], integers[-1]) == (own.low, own.high), number.name
+            assert error <= (0 if own.exact else number.high / 2000), number.name
