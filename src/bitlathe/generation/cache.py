@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from bitlathe.formats.huge_pages import zeroed_bytes
 from bitlathe.formats.pages import PAGE, HeadLayout, PageTable, Place, Run, Runs
 from bitlathe.kernels.problems.attention import AttentionProblem
 from bitlathe.kernels.tables.attention import ATTENTION
@@ -67,7 +68,7 @@ class KVCache:
             self.layout.require_room(self.length)
         for shelf, (window, size) in enumerate(self.layout.page_bytes.items()):
             for number in range(self._pages, pages):
-                self.table.put(number, shelf, torch.empty(size, dtype=torch.uint8, device="cpu"))
+                self.table.put(number, shelf, zeroed_bytes(size))
             while window and (self._dropped[shelf] + 1) * PAGE <= start + 1 - window:
                 self.table.drop(self._dropped[shelf], shelf)
                 self._dropped[shelf] += 1

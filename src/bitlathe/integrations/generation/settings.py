@@ -83,7 +83,7 @@ def _stop_strings(theirs: Any) -> Criterion:
     overlaps, stops = theirs.embedding_vec.numpy()[:, first:-1], _in_torch(theirs)
 
     def may_stop(ids: Array, scores: tuple[Tensor, ...] | None) -> Array | bool:
-        may_end = (overlaps.take(ids[:, -1], axis=0, mode="clip") > 0).any()
+        may_end = (overlaps[np.minimum(ids[:, -1], len(overlaps) - 1)] > 0).any()
         return bool(may_end) and stops(ids, scores)
 
     return may_stop

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bitlathe.formats.pages import PAGE, RUN, RUN_FIELDS, SCALE_BYTES, HeadLayout
+from bitlathe.formats.pages import PAGE, RUN, RUN_FIELDS, SCALE_BYTES, SEGMENT, HeadLayout
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div
@@ -122,3 +122,13 @@ class Piece:
             pages = ceil_div(operands["keys"], PAGE)
             start = operands["pages"] + (head * pages + number) * layout.bytes
         return HeadPage(v.pointer(start, U8), layout)
+
+    def next_page(self, position: Value) -> HeadPage:
+        """What the next piece of a decoding step reads in place of this position's page.
+
+        That is the next head's part, or after the last head the first's in the next segment.
+        """
+        v, layout = self.v, self.operands.layout
+        is_last = (self.head + 1).equals(self.operands.key_heads)
+        page = self.page(v.select(is_last, v.minimum(position + SEGMENT, self.keys - 1), position))
+        return HeadPage(page.start + v.select(is_last, -self.head, 1) * layout.bytes, layout)

@@ -12,8 +12,8 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.targets import Target
 from bitlathe.jit.types import F32, I32, U8
-from bitlathe.jit.values import Pointer, Value
-from bitlathe.kernels.cpu.attention.operands import Piece
+from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.kernels.cpu.attention.operands import HeadPage, Piece
 from bitlathe.kernels.cpu.products.product import Product
 from bitlathe.kernels.cpu.products.wide import Floats, Words
 
@@ -115,11 +115,11 @@ class Products:
         # A low tile may be wider, so that it reads each row of values in one go.
         spare = max(self.tiling.rows // height, 1)
         width = gcd(columns, self.tiling.keys << spare.bit_length() - 1)
-        ahead = self._ahead(layout.bytes - layout.key_bytes)  # the next head's keys
         with v.loop(0, columns, width) as left:
             sums = _Sums(v, self.tiling.product, height, width)
             with v.loop(self.first & -PAGE, self.stop, PAGE) as top:
-                values = self.piece.page(self.start + top).values + left * cell
+                page = self.piece.page(self.start + top)
+                values, ahead = page.values + left * cell, self._to_next_keys(page, top)
                 first, stop = v.maximum(self.first & -cell, top), v.minimum(self.stop, top + PAGE)
                 with v.loop(first, stop, cell) as key:
                     row = values + (key - top) * columns
@@ -128,7 +128,17 @@ class Products:
             for index, at, vector in sums.floats():
                 (totals + (index * columns + at + left)).store(vector)
 
-    def _ahead(self, distance: int) -> Value | None:
+    def _to_next_keys(self, page: HeadPage, top: Value) -> Value | None:
+        """The bytes from this page's values to the next piece's keys. It fetches their scales."""
+        if not self.piece.operands.is_cached:
+            return None
+        upcoming = self.piece.next_page(self.start + top)
+        for scales in (upcoming.key_scales, upcoming.value_scales):
+            for strip in range(0, PAGE, STRIP):
+                (scales + strip).prefetch(level=2)
+        return self._ahead(upcoming.keys.address - page.values.address)
+
+    def _ahead(self, distance: Index) -> Value | None:
         v = self.piece.v
         if not self.piece.operands.is_cached:  # the pages were written a moment ago
             return None
