@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 import torch
 
@@ -171,8 +172,12 @@ def test_no_answer_is_lost_or_mixed_up_among_bad_and_abandoned_requests(server):
         else:
             server.send("/v1/completions", {"prompt": "a", "stream": kind == 11, **ENDLESS}).close()
 
+    kinds, memory = random.Random(0).choices(range(13), k=1000 if THOROUGH else 60), []
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(client, random.Random(0).choices(range(13), k=1000 if THOROUGH else 60)))
+        for half in (kinds[::2], kinds[1::2]):
+            list(pool.map(client, half))
+            memory.append(psutil.Process(server.process.pid).memory_info().rss)
+    assert memory[1] - memory[0] < 20 << 20
     assert until_there_is_room(lambda: server.chat(n=16, max_tokens=1))
 
 
