@@ -241,12 +241,23 @@ def sections(data: Tensor) -> tuple[Header, Tensor, dict[str, Tensor]]:
 
 
 def decoded(header: Header, stream: Tensor, arrays: dict[str, Tensor]) -> Coded:
+    return with_arrays(
+        header, from_stream(stream, header.format.number.bits, header.shape[-1]), arrays
+    )
+
+
+def with_arrays(header: Header, codes: Tensor, arrays: dict[str, Tensor]) -> Coded:
+    """The codes are looked at only if `has_unsound_codes`."""
     numbers = {
         name: _as_bytes(arrays[name]).view(dtype).view(shape)
         for name, (shape, dtype) in _arrays(header).items()
     }
-    codes = from_stream(stream, header.format.number.bits, header.shape[-1])
     return require_sound(Coded(header.format, codes, numbers.pop("scaling"), numbers))
+
+
+def has_unsound_codes(format: WeightFormat) -> bool:
+    """Whether a file could hold codes that `require_sound` refuses."""
+    return format.bounded or math.isnan(format.number.levels.max())
 
 
 def require_sound(coded: Coded) -> Coded:

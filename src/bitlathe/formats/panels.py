@@ -124,27 +124,33 @@ class Panels:
         return self.matrices * self.matrix_bytes
 
     def pack(self, coded: Coded) -> Tensor:
-        codes = coded.codes
-        is_real = codes.is_cpu and type(codes) is Tensor
+        buffer = self.without_codes(coded)
+        self.put_codes(buffer, coded.codes)
+        return buffer
+
+    def without_codes(self, coded: Coded) -> Tensor:
+        """A new buffer that has the scaling and the extras, and zeros for codes."""
+        like = coded.codes
+        is_real = like.is_cpu and type(like) is Tensor
         buffer = (
-            zeroed_bytes(self.nbytes)
-            if is_real
-            else codes.new_zeros(self.nbytes, dtype=torch.uint8)
+            zeroed_bytes(self.nbytes) if is_real else like.new_zeros(self.nbytes, dtype=torch.uint8)
         )
-        lines, scaling = self._sections(buffer)
         spare_rows = self.panels * PANEL - self.rows
-
-        codes = codes.reshape(self.matrices, self.rows, self.columns)
-        step = max(1, _PACKED_AT_ONCE // (self.matrices * PANEL * self.columns))
-        for band, own in zip(codes.split(step * PANEL, 1), lines.split(step, 1), strict=True):
-            self._pack_rows(band, own)
-
-        spare_records = self.records - coded.scaling.shape[-2]
+        spare_records, scaling = self.records - coded.scaling.shape[-2], self._sections(buffer)[1]
         padded = pad(coded.scaling, (0, 0, 0, spare_records, 0, spare_rows))
         scaling.copy_(padded.reshape(scaling.shape))
         for name, extra in self.extras_in(buffer).items():
             extra.copy_(coded.extras[name])
         return buffer
+
+    def put_codes(self, buffer: Tensor, codes: Tensor) -> None:
+        codes, lines = (
+            codes.reshape(self.matrices, self.rows, self.columns),
+            self._sections(buffer)[0],
+        )
+        step = max(1, _PACKED_AT_ONCE // (self.matrices * PANEL * self.columns))
+        for band, own in zip(codes.split(step * PANEL, 1), lines.split(step, 1), strict=True):
+            self._pack_rows(band, own)
 
     def unpack(self, buffer: Tensor) -> Coded:
         codes, scaling = self._unpack_rows(*self._sections(buffer))

@@ -13,16 +13,25 @@ from bitlathe.dispatch import record
 from bitlathe.fit.inputs import Inputs
 from bitlathe.fit.priors import settle_format
 from bitlathe.fit.weights import fit_weight
-from bitlathe.formats.canonical import Header, deserialize, serialize
+from bitlathe.formats.canonical import (
+    Header,
+    deserialize,
+    has_unsound_codes,
+    read_header,
+    sections,
+    serialize,
+    with_arrays,
+)
 from bitlathe.formats.default import ROWS, Use
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.scheme import Scheme, as_scheme, weight_format
 from bitlathe.formats.weights import FLOAT_DTYPES, Coded
-from bitlathe.kernels.problems.linear import LookupProblem
+from bitlathe.kernels.problems.linear import LookupProblem, RepackProblem
 from bitlathe.kernels.tables.lookup import DEQUANTIZE
+from bitlathe.kernels.tables.repack import REPACK
 from bitlathe.ops._memo import Memo
-from bitlathe.ops._operands import dense, is_observed
+from bitlathe.ops._operands import dense, is_observed, is_plain
 
 
 class QWeight:
@@ -131,7 +140,16 @@ class QWeight:
 
     @classmethod
     def _from_canonical(cls, data: Tensor) -> "QWeight":
-        return cls._from_coded(*deserialize(data))
+        if has_unsound_codes(read_header(data)[0].format) or is_observed() or not is_plain(data):
+            return cls._from_coded(*deserialize(data))
+        header, stream, arrays = sections(data)
+        layout = Panels(header.format, header.shape)
+        choice, repack = REPACK.choose(RepackProblem(header.format.number.bits, data.device.type))
+        record(choice)
+        with torch.inference_mode(False):
+            buffer = layout.without_codes(with_arrays(header, stream, arrays))
+            repack(layout, stream, buffer)
+            return cls(header, buffer)
 
     def _decode(self, dtype: torch.dtype) -> Tensor:
         choice, kernel = DEQUANTIZE.choose(

@@ -70,3 +70,18 @@ class LookupProblem:
 
 # (layout, the weight's buffer, int64 row numbers in range or None for all, out [..., columns])
 LookupKernel = Callable[[Panels, Tensor, Tensor | None, Tensor], None]
+
+
+@dataclass(frozen=True)
+class RepackProblem:
+    """Move codes from a checkpoint's rows of bits into panels, which are padded with code 0."""
+
+    bits: int
+    device: str
+
+    def __str__(self) -> str:
+        return f"codes of {self.bits} bits, on {self.device}"
+
+
+# (layout, contiguous bytes [..., rows, bytes of a row], the weight's buffer, which is still zeros)
+RepackKernel = Callable[[Panels, Tensor, Tensor], None]
