@@ -124,11 +124,11 @@ def test_only_listed_features_count(monkeypatch):
 
 def test_a_wrong_primitive_drops_to_the_next_rung(monkeypatch):
     def off_by_one(v, sums, a, b):
-        return PORTABLE.primitives["dot2_words"](v, sums, a, b) + 1
+        return PORTABLE.primitives["dot2_int16"](v, sums, a, b) + 1
 
-    faulty = PORTABLE.extended("faulty", (), {"dot2_words": off_by_one})
+    faulty = PORTABLE.extended("faulty", (), {"dot2_int16": off_by_one})
     monkeypatch.setattr(isa, "TARGETS", {"faulty": faulty, "portable": PORTABLE})
-    with pytest.warns(RuntimeWarning, match="will not use faulty: its dot2_words gave wrong"):
+    with pytest.warns(RuntimeWarning, match="will not use faulty: its dot2_int16 gave wrong"):
         assert best_target() is PORTABLE
 
 

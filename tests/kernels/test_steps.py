@@ -8,7 +8,7 @@ import bitlathe as bl
 from bitlathe.formats.routes import ROUTES
 from bitlathe.jit.targets import TARGETS
 from bitlathe.kernels.cpu.linear import Layer, Linear, MatrixSlots
-from bitlathe.kernels.cpu.products import WORDS, Arithmetic
+from bitlathe.kernels.cpu.products import INT16_PAIRS, Arithmetic
 from bitlathe.kernels.expressions import Operand, Totals, apply, load
 from bitlathe.kernels.steps import Argument, NativeCall
 
@@ -17,7 +17,7 @@ EXPERTS, ROWS, COLUMNS, OUTPUTS = 3, 7, 70, 37
 
 def experts_step(isa, weight):
     """`relu(x @ weight.T + bias) * gate` for a stack of matrices, with a gate for each row."""
-    arithmetic = Arithmetic(weight._header.format, ROUTES["int16"], WORDS)
+    arithmetic = Arithmetic(weight._header.format, ROUTES["int16"], INT16_PAIRS)
     epilogue = apply("relu", load(Totals())) * load(Operand(1, torch.float32, 0))
     kernel = Linear(arithmetic, torch.float32, epilogue, by_bands=True)
     x, weights, bias, gate, out = map(Argument, range(5))

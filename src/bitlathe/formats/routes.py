@@ -44,7 +44,7 @@ ROUTES = {
 # What `auto` means for the rotated weights of plain `int8`. Rotation evens out a run, and a scale
 # of its own keeps a massive activation from costing the other runs their precision.
 BYTES_BY_RUN = Route(f"int8 in runs of {USUAL_RUN}", limit=BYTE_LIMIT, group=USUAL_RUN)
-WORDS_BY_RUN = Route(f"int16 in runs of {USUAL_RUN}", limit=32767, group=USUAL_RUN)
+INT16_BY_RUN = Route(f"int16 in runs of {USUAL_RUN}", limit=32767, group=USUAL_RUN)
 # What `auto` means for a static convolution. After a ReLU it has twice the levels of `int8`.
 STATIC_BYTES = Route("int8 with a zero point", limit=BYTE_LIMIT, has_zero_point=True)
 

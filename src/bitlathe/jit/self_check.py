@@ -41,7 +41,7 @@ def _small_integers(draw: Draw) -> tuple[Value, ...]:
 
 # How to make each primitive's operands from random bits, within its contract.
 _OPERANDS: dict[str, Callable[[Draw], tuple[Value, ...]]] = {
-    "dot2_words": lambda draw: (draw(I32), draw(I16), draw(I16)),
+    "dot2_int16": lambda draw: (draw(I32), draw(I16), draw(I16)),
     "dot2_bytes": lambda draw: (draw(I16), draw(U8) & 127, draw(I8)),
     "dot4_unsigned": lambda draw: (draw(I32), draw(U8), draw(I8)),
     "dot4_paired": lambda draw: (draw(I32), draw(U8), draw(I8) >> 1),

@@ -27,7 +27,7 @@ AVX2 = SSE42.extended(
     "avx2",
     {"avx", "avx2", "fma", "f16c"},
     {
-        "dot2_words": multiply_then_add("avx2.pmadd.wd"),
+        "dot2_int16": multiply_then_add("avx2.pmadd.wd"),
         "dot2_bytes": multiply_then_add("avx2.pmadd.ub.sw"),
         "look_up_bytes": byte_shuffle("llvm.x86.avx2.pshuf.b", 32),
         "saturate_to_i8": _saturating("packsswb", I8, saturate_to_i8),
@@ -38,7 +38,7 @@ AVX2 = SSE42.extended(
     # Byte products need registers for their products and constants too: six rows would spill.
     tiles={
         **dict.fromkeys(INTEGER_DOTS, Tile(4, 16)),
-        "dot2_words": Tile(6, 16),
+        "dot2_int16": Tile(6, 16),
         "dot8_bounded": Tile(3, 16),  # it holds twice the weights
         "multiply_add": Tile(6, 16),
     },

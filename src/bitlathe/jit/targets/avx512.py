@@ -9,7 +9,7 @@ AVX512 = AVX2.extended(
     "avx512",
     {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     {
-        "dot2_words": multiply_then_add("avx512.pmaddw.d.512"),
+        "dot2_int16": multiply_then_add("avx512.pmaddw.d.512"),
         "dot2_bytes": multiply_then_add("avx512.pmaddubs.w.512"),
         "look_up_bytes": byte_shuffle("llvm.x86.avx512.pshuf.b.512", 64),
         "pin": pinned_in("v"),

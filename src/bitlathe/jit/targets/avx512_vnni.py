@@ -9,5 +9,5 @@ AVX512_VNNI = AVX512.extended(
     {"avx512vnni"},
     VNNI,
     tuning=VNNI_TUNING,
-    tiles=dict.fromkeys(("dot4_unsigned", "dot2_words", "multiply_add"), Tile(8, 32)),
+    tiles=dict.fromkeys(("dot4_unsigned", "dot2_int16", "multiply_add"), Tile(8, 32)),
 )

@@ -16,7 +16,7 @@ def vnni(instruction: str) -> Primitive:
     return dot
 
 
-VNNI = {"dot4_unsigned": vnni("vpdpbusd"), "dot2_words": vnni("vpdpwssd")}
+VNNI = {"dot4_unsigned": vnni("vpdpbusd"), "dot2_int16": vnni("vpdpwssd")}
 VNNI_TUNING = ("fast-dpwssd",)  # or LLVM splits that instruction in two, and the tile spills
 
 AVX_VNNI = AVX2.extended(
@@ -25,5 +25,5 @@ AVX_VNNI = AVX2.extended(
     VNNI,
     tuning=VNNI_TUNING,
     # Two units with a latency of five need ten sums in flight.
-    tiles={"dot4_unsigned": Tile(5, 16), "dot2_words": Tile(6, 16), "multiply_add": Tile(6, 16)},
+    tiles={"dot4_unsigned": Tile(5, 16), "dot2_int16": Tile(6, 16), "multiply_add": Tile(6, 16)},
 )

@@ -22,12 +22,12 @@ NEON = PORTABLE.extended(
     "neon",
     {"neon"},
     {
-        "dot2_words": dot2,
+        "dot2_int16": dot2,
         "dot2_bytes": dot2,
         "look_up_bytes": byte_shuffle("llvm.aarch64.neon.tbl1.v16i8", 16),
         "pin": pinned_in("w"),
         **NATIVE_F16,
     },
     architecture="aarch64",
-    tiles={"dot2_bytes": Tile(4, 16), "dot2_words": Tile(4, 16), "multiply_add": Tile(6, 16)},
+    tiles={"dot2_bytes": Tile(4, 16), "dot2_int16": Tile(4, 16), "multiply_add": Tile(6, 16)},
 )

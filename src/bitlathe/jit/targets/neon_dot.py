@@ -18,5 +18,5 @@ NEON_DOT = NEON.extended(
     "neon_dot",
     {"dotprod"},
     {"dot4_signed": byte_instruction("sdot")},
-    tiles={"dot4_signed": Tile(4, 16), "dot2_words": Tile(4, 16), "multiply_add": Tile(6, 16)},
+    tiles={"dot4_signed": Tile(4, 16), "dot2_int16": Tile(4, 16), "multiply_add": Tile(6, 16)},
 )

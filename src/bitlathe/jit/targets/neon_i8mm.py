@@ -8,7 +8,7 @@ NEON_I8MM = NEON_DOT.extended(
     {"i8mm"},
     {"dot4_unsigned": byte_instruction("usdot"), "dot8_square": byte_instruction("usmmla")},
     tiles={
-        **dict.fromkeys(("dot8_square", "dot4_unsigned", "dot2_words"), Tile(4, 16)),
+        **dict.fromkeys(("dot8_square", "dot4_unsigned", "dot2_int16"), Tile(4, 16)),
         "multiply_add": Tile(6, 16),
     },
 )

@@ -17,7 +17,7 @@ def _adjacent_products(a: Value, b: Value, wide: Type) -> Value:
     return even + odd
 
 
-def dot2_words(v: Builder, sums: Value, a: Value, b: Value) -> Value:
+def dot2_int16(v: Builder, sums: Value, a: Value, b: Value) -> Value:
     """Add to each I32 lane the products of its two I16 lanes of `a` and `b`."""
     return sums + _adjacent_products(a, b, I32)
 
@@ -131,7 +131,7 @@ def f32_to_f16(v: Builder, value: Value) -> Value:
 
 
 PRIMITIVES: dict[str, Primitive] = {
-    "dot2_words": dot2_words,
+    "dot2_int16": dot2_int16,
     "dot2_bytes": dot2_bytes,
     "dot4_unsigned": dot4,
     "dot4_signed": dot4,
@@ -157,6 +157,6 @@ PORTABLE = Target(
     architecture=HOST_ARCHITECTURE,
     features=frozenset(),
     vector_bits=128,
-    tiles={"dot2_words": Tile(2, 16), "multiply_add": Tile(2, 16)},
+    tiles={"dot2_int16": Tile(2, 16), "multiply_add": Tile(2, 16)},
     primitives=PRIMITIVES,
 )

@@ -23,24 +23,24 @@ def multiply_then_add(intrinsic: str) -> Primitive:
 def dot4_paired(v: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
     """A pair's products come to at most 255 * 128, so `pmaddubsw` does not saturate."""
     zeros, ones = (v.constant(number, I16, 2 * sums.lanes) for number in (0, 1))
-    return v.primitive("dot2_words", sums, v.primitive("dot2_bytes", zeros, unsigned, signed), ones)
+    return v.primitive("dot2_int16", sums, v.primitive("dot2_bytes", zeros, unsigned, signed), ones)
 
 
 def dot8_bounded(v: Builder, sums: Value, u0: Value, u1: Value, s0: Value, s1: Value) -> Value:
     words, ones = (v.constant(number, I16, 2 * sums.lanes) for number in (0, 1))
     for pair in ((u0, s0), (u1, s1)):
         words = v.primitive("dot2_bytes", words, *pair)
-    return v.primitive("dot2_words", sums, words, ones)
+    return v.primitive("dot2_int16", sums, words, ones)
 
 
 # What x86 multiplies integers by, until it has VNNI.
-INTEGER_DOTS = ("dot2_bytes", "dot4_paired", "dot8_bounded", "dot2_words")
+INTEGER_DOTS = ("dot2_bytes", "dot4_paired", "dot8_bounded", "dot2_int16")
 
 SSE42 = PORTABLE.extended(
     "sse42",
     {"sse3", "ssse3", "sse4.1", "sse4.2"},
     {
-        "dot2_words": multiply_then_add("sse2.pmadd.wd"),
+        "dot2_int16": multiply_then_add("sse2.pmadd.wd"),
         "dot2_bytes": multiply_then_add("ssse3.pmadd.ub.sw.128"),
         "dot4_paired": dot4_paired,
         "dot8_bounded": dot8_bounded,

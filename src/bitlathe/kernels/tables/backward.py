@@ -10,7 +10,7 @@ from torch import Tensor
 from bitlathe.dispatch import Candidate, Table
 from bitlathe.formats.catalog import number_named
 from bitlathe.formats.panels import Panels
-from bitlathe.formats.routes import BYTES_BY_RUN, WORDS_BY_RUN, Route
+from bitlathe.formats.routes import BYTES_BY_RUN, INT16_BY_RUN, Route
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.jit.targets import TARGETS, Target
 from bitlathe.jit.types import BF16
@@ -53,7 +53,7 @@ def rounding_route(outputs: int, columns: int) -> Route:
     Bytes would drop the small ones, so what is shaped like a vocabulary's layer takes 16 bits.
     """
     return (
-        WORDS_BY_RUN if outputs >= _SMALLEST_VOCABULARY or outputs > 8 * columns else BYTES_BY_RUN
+        INT16_BY_RUN if outputs >= _SMALLEST_VOCABULARY or outputs > 8 * columns else BYTES_BY_RUN
     )
 
 

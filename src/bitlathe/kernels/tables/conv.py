@@ -23,8 +23,8 @@ from bitlathe.kernels.cpu.conv.winograd import Winograd
 from bitlathe.kernels.cpu.products import (
     BOUNDED_BYTES,
     FLOATS,
+    INT16_PAIRS,
     UNSIGNED_INPUTS,
-    WORDS,
     Arithmetic,
     Product,
     products_of,
@@ -168,7 +168,7 @@ def generators() -> Iterator[Candidate[ConvProblem, Generator]]:
             products.insert(0, BOUNDED_BYTES)
         kernels: list[tuple[str, Callable[[ConvProblem], Generator], Requirement[ConvProblem]]] = [
             ("narrow", _narrow, NarrowGroups()),
-            *([("winograd", _winograd, tiled)] if WORDS in products else []),
+            *([("winograd", _winograd, tiled)] if INT16_PAIRS in products else []),
             *([("bytes", partial(_in_bytes, target), SuitsBytes())] if in_bytes else []),
             *((f"patches.{p.name}", partial(_patches, p), ExactWith(p)) for p in products),
         ]

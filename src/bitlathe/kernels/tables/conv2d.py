@@ -17,7 +17,7 @@ from bitlathe.kernels.cpu.conv.images import Images
 from bitlathe.kernels.cpu.conv.narrow import Narrow
 from bitlathe.kernels.cpu.conv.output import ConvEpilogue
 from bitlathe.kernels.cpu.conv.paired import Paired, pays_in_pairs
-from bitlathe.kernels.cpu.products import WORDS
+from bitlathe.kernels.cpu.products import INT16_PAIRS
 from bitlathe.kernels.expressions import Operand, Totals, apply, load, scalar, scalar_bits, to_qint8
 from bitlathe.kernels.problems.conv import ACTIVATIONS, RESULTS, Conv2dKernel, Conv2dProblem, Scales
 from bitlathe.kernels.reference import conv2d as reference
@@ -125,7 +125,7 @@ def _generated() -> Iterator[Candidate[Conv2dProblem, Conv2dKernel]]:
         needs = [*served, NarrowGroups(), one_layout]
         yield Candidate(f"conv2d.narrow.{name}", partial(_narrow, target), needs, target)
         # Where multiplying and adding are one instruction, the products saved cost too little.
-        if product_for(target, I8) is WORDS and "dot4_unsigned" not in target.tiles:
+        if product_for(target, I8) is INT16_PAIRS and "dot4_unsigned" not in target.tiles:
             needs = [*served, WholeBlocks(), of_bytes, PaysInPairs()]
             yield Candidate(
                 f"conv2d.paired.{name}", partial(_direct, Paired, target), needs, target

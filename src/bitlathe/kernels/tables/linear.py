@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from bitlathe.dispatch import Candidate, OneOf, Table, best_target
-from bitlathe.formats.routes import BYTES_BY_RUN, ROUTES, WORDS_BY_RUN, Route
+from bitlathe.formats.routes import BYTES_BY_RUN, INT16_BY_RUN, ROUTES, Route
 from bitlathe.formats.weights import FLOAT_DTYPES, WeightFormat
 from bitlathe.jit import host
 from bitlathe.jit.targets import TARGETS, Target
@@ -19,7 +19,7 @@ from bitlathe.kernels.requirements import F32_OR_HALF, ON_CPU, ExactWith
 
 # The routes that an outlier among the activations cannot spoil, fastest first.
 _SAFE_ROUTES = {8: ROUTES["int8_grouped"], 16: ROUTES["int16"], 32: ROUTES["dequantize"]}
-_SAFE_ONCE_ROTATED = _SAFE_ROUTES | {8: BYTES_BY_RUN, 16: WORDS_BY_RUN}
+_SAFE_ONCE_ROTATED = _SAFE_ROUTES | {8: BYTES_BY_RUN, 16: INT16_BY_RUN}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from bitlathe.jit.types import F32, I32, U8
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.attention.operands import HeadPage, Piece
 from bitlathe.kernels.cpu.products.product import Product
-from bitlathe.kernels.cpu.products.wide import Floats, Words
+from bitlathe.kernels.cpu.products.wide import Floats, Int16Pairs
 
 _UNROLLED = 4  # cells; a key has a whole number of them
 _SHORT_HEIGHTS = (1, 2, 3, 4)  # decoding has so few rows that a full tile would mostly idle
@@ -29,7 +29,7 @@ class Tiling:
 
     @classmethod
     def of(cls, target: Target, layout: HeadLayout) -> "Tiling":
-        product = Words() if layout.format.is_integer else Floats()
+        product = Int16Pairs() if layout.format.is_integer else Floats()
         rows, columns = target.tiles[product.primitive]
         return cls(product, rows, min(max(1 << columns.bit_length() - 1, STRIP), PAGE))
 

@@ -23,7 +23,7 @@ from bitlathe.kernels.cpu.conv.slots import Table
 from bitlathe.kernels.cpu.conv.tiling import ChannelBlock, Tiling
 from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.matmul import Put
-from bitlathe.kernels.cpu.products import FLOATS, WORDS, Product, products_of
+from bitlathe.kernels.cpu.products import FLOATS, INT16_PAIRS, Product, products_of
 from bitlathe.kernels.cpu.sums import Sums
 from bitlathe.kernels.problems.geometry import Geometry, phases
 from bitlathe.kernels.steps import Slot
@@ -38,7 +38,7 @@ def product_for(target: Target, source: Type) -> Product:
     if not source.is_signed:
         return FLOATS
     signed = (p for p in products_of(target) if p.weight.is_signed and p.sum == I32)
-    return next(signed, WORDS)
+    return next(signed, INT16_PAIRS)
 
 
 class Term(NamedTuple):

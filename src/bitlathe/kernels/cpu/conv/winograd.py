@@ -30,7 +30,7 @@ from bitlathe.kernels.cpu.conv.window import Window
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.matmul import Put, row_tiles
 from bitlathe.kernels.cpu.operands import Decoded
-from bitlathe.kernels.cpu.products import WORDS, Arithmetic
+from bitlathe.kernels.cpu.products import INT16_PAIRS, Arithmetic
 from bitlathe.kernels.cpu.sums import Sums
 from bitlathe.kernels.problems.geometry import Geometry, phases
 from bitlathe.kernels.steps import Slot
@@ -86,7 +86,7 @@ class Winograd:
     @cached_property
     def arithmetic(self) -> Arithmetic:
         unfixed = replace(self.weights, static=False)  # a calibrated range is not the tiles'
-        return Arithmetic(unfixed, _ROUNDING, WORDS)
+        return Arithmetic(unfixed, _ROUNDING, INT16_PAIRS)
 
     def generate(self, v: Builder) -> None:
         frame = Frame(v, _Slots, self.images.blocks)
@@ -178,7 +178,7 @@ class _Piece:
             panel = v.minimum((self.first + output) // PANEL, weights.panels - 1)
             decoded = Decoded(self.arithmetic, [weights.strip(panel, output % PANEL, lanes)])
             taps = [decoded.block(tap * frame.common.inputs + channel + done) for tap in range(9)]
-            for within in range(0, BLOCK, WORDS.depth):
+            for within in range(0, BLOCK, INT16_PAIRS.depth):
                 codes = [tap(within, 0) for tap in taps]
                 for point, words in enumerate(_transformed(_of_weights, 3, codes.__getitem__)):
                     (self._staged(point, done + within) + output).store(words.view(U32))
@@ -199,12 +199,14 @@ class _Piece:
             column = point * frame.common.inputs + channel
             for tile, count in row_tiles(v, tiles, tallest):
                 rows = [self._tile(tile).from_row(row).codes(column) for row in range(count)]
-                sums = Sums(v, WORDS, count, vectors, lanes)
+                sums = Sums(v, INT16_PAIRS, count, vectors, lanes)
                 with v.loop(0, depth, BLOCK) as done:
                     (following + fetched.value).prefetch(level=2)
                     fetched.value = v.minimum(fetched.value + LINE, stripe_bytes)
                     operands = partial(operand, self._staged(point, done))
-                    sums.add([row + done for row in rows], operands, range(0, BLOCK, WORDS.depth))
+                    sums.add(
+                        [row + done for row in rows], operands, range(0, BLOCK, INT16_PAIRS.depth)
+                    )
                 own = self._totals(point, tile)
                 places = {
                     (row, vector): own + (row * self.width + vector * lanes)

@@ -11,23 +11,30 @@ from bitlathe.kernels.cpu.products.bytes import (
     UnsignedInputs,
 )
 from bitlathe.kernels.cpu.products.product import Product
-from bitlathe.kernels.cpu.products.wide import Floats, Words
+from bitlathe.kernels.cpu.products.wide import Floats, Int16Pairs
 
 __all__ = [
     "BOUNDED_BYTES",
     "FLOATS",
+    "INT16_PAIRS",
     "NARROW_BYTES",
     "UNSIGNED_INPUTS",
-    "WORDS",
     "Arithmetic",
     "Product",
     "products_of",
 ]
 
-WORDS, NARROW_BYTES, FLOATS = Words(), NarrowBytes(), Floats()
+INT16_PAIRS, NARROW_BYTES, FLOATS = Int16Pairs(), NarrowBytes(), Floats()
 # Only a kernel that takes out a zero point can use these two.
 BOUNDED_BYTES, UNSIGNED_INPUTS = BoundedBytes(), UnsignedInputs()
-_FASTEST_FIRST = (UnsignedBytes(), SignedBytes(), NARROW_BYTES, WORDS, Bfloat16Pairs(), FLOATS)
+_FASTEST_FIRST = (
+    UnsignedBytes(),
+    SignedBytes(),
+    NARROW_BYTES,
+    INT16_PAIRS,
+    Bfloat16Pairs(),
+    FLOATS,
+)
 
 
 def products_of(target: Target) -> list[Product]:

@@ -88,7 +88,7 @@ class NarrowBytes(UnsignedBytes):
     def total(self, sums: Value) -> Value:
         v = sums.builder
         zeros, ones = v.constant(0, I32, sums.lanes // 2), v.constant(1, I16, sums.lanes)
-        return v.primitive("dot2_words", zeros, sums, ones).to(F32)
+        return v.primitive("dot2_int16", zeros, sums, ones).to(F32)
 
 
 def _top(weights: WeightFormat) -> int:

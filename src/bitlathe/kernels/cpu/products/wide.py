@@ -9,10 +9,10 @@ from bitlathe.kernels.cpu.decode import Block
 from bitlathe.kernels.cpu.products.product import IntegerProduct, Product
 
 
-class Words(IntegerProduct):
+class Int16Pairs(IntegerProduct):
     """Both sides widened to 16 bits: exact for every code."""
 
-    name, primitive = "words", "dot2_words"
+    name, primitive = "int16_pairs", "dot2_int16"
     activation, weight, sum = I16, I16, I32
 
     def capacity(self, weights: WeightFormat, route: Route) -> int:
