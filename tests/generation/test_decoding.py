@@ -72,6 +72,13 @@ def test_beam_search(models, options):
     same_generation(models, TOKENS, tokens=12, **options)
 
 
+def test_beams_that_are_allowed_only_one_text(models):
+    options = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 5}
+    options["prefix_allowed_tokens_fn"] = lambda sample, ids: [9 if len(ids) < 8 else 2]
+    ours, theirs = native(models[0], TOKENS, **options)[0], models[1].generate(TOKENS, **options)
+    assert ours.shape == theirs.shape and torch.equal(ours[::2], theirs[::2])
+
+
 def test_beams_share_full_pages_and_return_their_cache(models):
     ids, options = torch.randint(3, 128, (1, 125)), {"num_beams": 3, "num_return_sequences": 3}
     ours, _ = same_generation(models, ids, min_new_tokens=8, **options)

@@ -49,7 +49,8 @@ class BeamSearch:
         )
         self._ids, self._parents = ids, np.empty((len(ids), 0), np.int32)
         samples = len(ids) // settings.beams
-        self.hypotheses: list[list[Hypothesis]] = [[] for _ in range(samples)]  # best first
+        self._hypotheses: list[list[Hypothesis]] = [[] for _ in range(samples)]  # best first
+        self._prompts = ids[:: settings.beams]
         self._is_open = np.ones(samples, bool)
         # The beams start out alike, so only the first may be continued.
         self._totals = np.full((samples, settings.beams), _NEVER)
@@ -59,6 +60,14 @@ class BeamSearch:
     def origins(self) -> Array:
         """For each beam, the row whose prompt it continues."""
         return self._parents[:, 0].astype(np.int64)
+
+    def best(self, count: int) -> list[Hypothesis]:
+        """So many for each sample. Where rules allow fewer texts, its bare prompt fills the gap."""
+        found: list[Hypothesis] = []
+        for own, prompt in zip(self._hypotheses, self._prompts, strict=True):
+            filler = Hypothesis(float(_NEVER), prompt, np.empty(0, np.int32))
+            found += own[:count] + [filler] * (count - len(own))
+        return found
 
     def advance(self) -> None:
         totals, parents, tokens = self._continuations()
@@ -73,7 +82,7 @@ class BeamSearch:
         going_on = np.arange(len(ranks))[:, None], ranks
         self._totals = totals[going_on]
         self._ids, self._parents = (np.concatenate(x[going_on]) for x in (ids, paths))
-        self._is_open &= list(map(self._may_improve, self.hypotheses, self._totals[:, 0]))
+        self._is_open &= list(map(self._may_improve, self._hypotheses, self._totals[:, 0]))
         self.is_done = bool(stopped.all() or not self._is_open.any())
 
         self.sequences = distinct(self.sequences[row] for row in self._parents[:, -1])
@@ -110,7 +119,7 @@ class BeamSearch:
     def _set_aside(
         self, sample: int, totals: Array, ids: Array, paths: Array, stopped: Array
     ) -> None:
-        beams, hypotheses = self.settings.beams, self.hypotheses[sample]
+        beams, hypotheses = self.settings.beams, self._hypotheses[sample]
         divisor = paths.shape[1] ** self.settings.length_penalty
         for rank in np.flatnonzero(stopped[:beams]):
             hypotheses.append(Hypothesis(totals[rank] / divisor, ids[rank], paths[rank]))

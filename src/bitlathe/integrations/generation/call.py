@@ -193,8 +193,7 @@ def _fields(job: Sampling) -> dict[str, Any]:
 
 
 def _beam_fields(job: BeamSearch, config: Any) -> dict[str, Any]:
-    best = [each for own in job.hypotheses for each in own[: config.num_return_sequences]]
-    ends = end_tokens(config)
+    best, ends = job.best(config.num_return_sequences), end_tokens(config)
     fill = (pad_token(config) or ends[0]) if ends else -1
 
     def padded(rows: list[Array], value: int) -> Tensor:

@@ -32,6 +32,7 @@ _CALL: ContextVar[Call] = ContextVar("call")
 # The tensors that we know. With any other, as with a picture, an encoder would run for nothing.
 _TENSORS = {"inputs", "input_ids", "input_features", "attention_mask", "position_ids"}
 _TENSORS |= {"decoder_input_ids", "decoder_attention_mask", "prompt_ids", "inputs_embeds"}
+_TENSORS |= {"eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"}
 _TENSORS |= {"negative_prompt_ids", "negative_prompt_attention_mask"}
 
 
