@@ -16,7 +16,7 @@ import sys, torch, bitlathe as bl
 torch.manual_seed(0)
 for shape in sys.argv[1:]:
     rows, columns, outputs = map(int, shape.split("x"))
-    weight = bl.QWeight.from_float(torch.randn(outputs, columns))
+    weight = bl.QWeight.from_float(torch.randn(outputs, columns), bl.Scheme(hadamard=False))
     print(bl.ops.linear(torch.randn(rows, columns), weight).sum().item())
 """
 

@@ -35,10 +35,10 @@ AVX2 = SSE42.extended(
         **NATIVE_F16,
     },
     vector_bits=256,
-    # Byte products need registers for their products and constants too: six rows would spill.
+    # Integer products need registers for their products too: six rows would spill.
     tiles={
         **dict.fromkeys(INTEGER_DOTS, Tile(4, 16)),
-        "dot2_int16": Tile(6, 16),
+        "dot2_int16": Tile(5, 16),
         "dot8_bounded": Tile(3, 16),  # it holds twice the weights
         "multiply_add": Tile(6, 16),
     },

@@ -69,16 +69,22 @@ def scaling_at(
         slots = record + index * W.field_bits // 16 * PANEL
         low, high = tl.load(slots, readable, 0), tl.load(slots + PANEL, readable, 0)
         field = (low.to(tl.int32) & 0xFFFF | high.to(tl.int32) << 16) >> index * W.field_bits % 16
-        first = ((field & (1 << W.integer_bits) - 1) - W.bias).to(tl.float32)
+        first = _low_bits(field, W.integer_bits) - W.bias
         floats = record + W.first_float * PANEL
         if W.block_kind == "zero_points":
             scales = _float(floats + index * PANEL, readable, W)
             offsets = -scales * first
         else:
             scales = _float(floats, readable, W) * first
-            second = (field >> W.integer_bits & (1 << W.integer_bits) - 1).to(tl.float32)
+            second = _low_bits(field >> W.integer_bits, W.integer_bits)
             offsets = _float(floats + PANEL, readable, W) * second if W.offset else scales
     return scales, offsets
+
+
+@triton.jit
+def _low_bits(field: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """As a float32, by way of the fraction of 2**23, since a conversion instruction is slow."""
+    return (field & (1 << BITS) - 1 | 150 << 23).to(tl.float32, bitcast=True) - 8388608.0
 
 
 @triton.jit
