@@ -4,9 +4,10 @@ Both sides are fed token numbers, so the file carries no tokenizer.
 """
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -20,6 +21,7 @@ from bitlathe.bench.peers import Unavailable
 from bitlathe.integrations.extras import MissingExtra, require
 
 _CONTEXT = 1280  # tokens
+_FLOATS = ctypes.POINTER(ctypes.c_float)
 
 
 class LlamaCpp:
@@ -77,12 +79,21 @@ def generation_rates(peer: LlamaCpp, ids: Tensor, tokens: int) -> tuple[float, f
 
 
 @contextmanager
-def opened(model: Any, *formats: str) -> Iterator[dict[str, LlamaCpp]]:
-    """The float `model` in each of llama.cpp's formats, such as "Q4_0". Raises `Unavailable`."""
+def opened(
+    model: Any, *formats: str, calibration: Sequence[Mapping[str, Tensor]] = ()
+) -> Iterator[dict[str, LlamaCpp]]:
+    """The float `model` in each of llama.cpp's formats, such as "Q4_0". Raises `Unavailable`.
+
+    With `calibration` batches, its quantizer gets an importance matrix.
+    """
     api, peers = _library(), {}
     with TemporaryDirectory() as folder:
         source = Path(folder, "float.gguf")
         write_gguf(model, source)
+        importance = _importance(model, calibration)
+        entries = (api.llama_model_imatrix_data * (len(importance) + 1))(  # an empty one ends them
+            *((name, ctypes.cast(x.data_ptr(), _FLOATS), len(x)) for name, x in importance.items())
+        )
         try:
             for name in formats:
                 path, settings = (
@@ -91,6 +102,7 @@ def opened(model: Any, *formats: str) -> Iterator[dict[str, LlamaCpp]]:
                 )
                 settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{name}")
                 settings.nthread = torch.get_num_threads()
+                settings.imatrix = entries if importance else None
                 if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
                     raise Unavailable(f"llama.cpp cannot quantize this model to {name}")
                 peers[name] = LlamaCpp(path)
@@ -98,6 +110,28 @@ def opened(model: Any, *formats: str) -> Iterator[dict[str, LlamaCpp]]:
         finally:
             for peer in peers.values():
                 peer.close()
+
+
+def _importance(model: Any, batches: Sequence[Mapping[str, Tensor]]) -> dict[bytes, Tensor]:
+    """The mean square of each input of the blocks' matrices, as llama.cpp's own tool gathers it."""
+    names, squares = _names(model), defaultdict[bytes, list[Tensor]](list)
+
+    def record(name: bytes, _: object, inputs: tuple[Tensor]) -> None:
+        squares[name].append(inputs[0].flatten(0, -2).float().square().mean(0))
+
+    with ExitStack() as stack, torch.no_grad():
+        for path, layer in model.model.named_modules(prefix="model"):
+            if isinstance(layer, torch.nn.Linear):
+                name = f"{names.get_name(path)}.weight".encode()
+                stack.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+        for batch in batches:
+            model.model(**batch)
+    return {name: torch.stack(means).mean(0) for name, means in squares.items()}
+
+
+def _names(model: Any) -> Any:
+    gguf = _require("gguf")
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
 
 
 def write_gguf(model: Any, path: Path) -> None:
@@ -119,7 +153,7 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = _names(model)
     for key, weight in model.named_parameters():  # a tied head appears once, as llama.cpp wants
         values = weight.detach().float()
         if ".q_proj." in key or ".k_proj." in key:  # it rotates neighbours, not a head's two halves

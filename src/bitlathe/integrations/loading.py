@@ -54,6 +54,9 @@ class _Skeleton:
             if place.attribute in place.module._parameters  # a computed weight has no key to load
         }
         self.blanks = {key: place.value() for key, place in self._places.items()}
+        self._tied: dict[int, list[Place]] = {}
+        for key, blank in self.blanks.items():
+            self._tied.setdefault(id(blank), []).append(self._places[key])
 
     def wants(self, key: str) -> bool:
         return key in self._places
@@ -62,7 +65,7 @@ class _Skeleton:
         """Put a placeholder at this key, and at those that are tied to it."""
         placeholder = nn.Parameter(torch.empty(nbytes, dtype=torch.uint8, device="meta"), False)
         replaced = self._places[key].value()
-        for place in self._places.values():
+        for place in self._tied[id(self.blanks[key])]:
             if place.value() is replaced:
                 _put(place, placeholder)
 

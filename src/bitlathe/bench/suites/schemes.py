@@ -21,7 +21,9 @@ SCORED_TOKENS = 512  # of each of the two texts
 PLAIN = ("int3", "int4", "nf4", "int5", "int6", "int8")
 CALIBRATED = ("int3", "int4", "int5")
 SELF_CALIBRATED = ("int4",)
-LLAMA_CPP = ("Q4_0", "Q4_K_M", "Q5_K_M", "Q8_0")
+# Where rows are no multiple of 256, llama.cpp writes other types in place of its K and XS ones.
+LLAMA_CPP = ("Q4_0", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q8_0")
+LLAMA_CPP_CALIBRATED = ("IQ4_XS", "Q4_K_M")
 
 Reader = Callable[[Tensor], Tensor]  # from tokens to the logits at each
 
@@ -65,9 +67,13 @@ def run(options: Options) -> Iterator[Result]:
         written = written_batches(subject, CALIBRATION_TOKENS)
         score_ours(f"bitlathe, on its own text: {scheme}", scheme, calibration=written)
     try:
-        with llama_cpp.opened(subject.model, *LLAMA_CPP) as peers:
-            for name, peer in peers.items():
-                score(f"llama.cpp: {name}", peer.nbytes, partial(_peer_logits, peer))
+        for label, formats, batches in (
+            ("llama.cpp", LLAMA_CPP, []),
+            ("llama.cpp, with an importance matrix", LLAMA_CPP_CALIBRATED, similar),
+        ):
+            with llama_cpp.opened(subject.model, *formats, calibration=batches) as peers:
+                for name, peer in peers.items():
+                    score(f"{label}: {name}", peer.nbytes, partial(_peer_logits, peer))
     except Unavailable as reason:
         skipped["llama.cpp"] = str(reason)
     yield against_first(
