@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from bitlathe.compat import find, in_place_of, private
+from bitlathe.compat import find, in_place_of, private, warn_of_missing
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -194,6 +194,20 @@ NO_TORCH_FUNCTION: Any = find("torch._C:_disabled_torch_function_impl") or class
 # torch's fused attention layers. If they are gone, nothing calls them, and nothing need catch them.
 FUSED_ATTENTION = find("torch:_native_multi_head_attention")
 FUSED_ENCODER_LAYER = find("torch:_transformer_encoder_layer_fwd")
+# Likewise, two operators.
+GROUPED_MM = find("torch:ops.aten._grouped_mm.default")
+UNSAFE_VIEW = find("torch:ops.aten._unsafe_view.default")
+
+
+def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the operator as the others that it is made of. NotImplemented if that cannot be done."""
+    key, run = torch.DispatchKey.CompositeImplicitAutograd, getattr(operator, "_op_dk", None)
+    if not operator.has_kernel_for_dispatch_key(key):
+        return NotImplemented
+    if run is None:
+        warn_of_missing("torch:OpOverload._op_dk")
+        return NotImplemented
+    return run(key, *args, **kwargs)
 
 
 def base_of(view: Tensor) -> Tensor:
@@ -212,6 +226,16 @@ class _BoundHook(partial[Any]):
 # `BoundHook(function, module)` is a method for that one module, which can be copied and pickled.
 BoundHook: type[Any] = find("torch.nn.modules.module:_WrappedHook") or _BoundHook
 CAN_REPLACE_CALLS = hasattr(nn.Module, "_compiled_call_impl") and hasattr(nn.Module, "_call_impl")
+
+
+def relist_parameters(module: nn.Module) -> None:
+    """torch's recurrent modules keep a second list of them, which would hold on to old ones."""
+    names = ("_init_flat_weights", "_flat_weight_refs", "_flat_weights")
+    if isinstance(module, nn.RNNBase) and all(hasattr(module, name) for name in names):
+        module._init_flat_weights()
+        # A meta tensor is filled by swapping it, which torch refuses if it has a weak reference.
+        pairs = zip(module._flat_weight_refs, module._flat_weights, strict=True)
+        module._flat_weight_refs = [None if w is None or w.is_meta else ref for ref, w in pairs]
 
 
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:

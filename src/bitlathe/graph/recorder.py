@@ -22,7 +22,7 @@ from bitlathe.compat.dynamo import (
     guard_scalar,
     symbols_of,
 )
-from bitlathe.compat.torch import TorchDispatchMode, tree_leaves
+from bitlathe.compat.torch import GROUPED_MM, TorchDispatchMode, tree_leaves
 from bitlathe.graph import interrupts
 from bitlathe.graph.layouts import is_kept_whole, preferred_layout
 from bitlathe.graph.nodes import Call, Graph, Node, views_in
@@ -249,7 +249,7 @@ class Recorder(TorchDispatchMode):
 
 def _fake_result(op: Any, args: Any, kwargs: Any) -> Any:
     """A fake grouped product insists on bfloat16, as a GPU does. On a CPU any float will do."""
-    if op is aten._grouped_mm.default and (args[0].dim(), args[1].dim()) == (2, 3):
+    if op is GROUPED_MM and (args[0].dim(), args[1].dim()) == (2, 3):
         return args[0].new_empty(args[0].shape[0], args[1].shape[2])
     return op(*args, **kwargs)
 

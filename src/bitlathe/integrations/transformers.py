@@ -231,9 +231,10 @@ def _own_keys(model: Any, keys: Iterable[str], steps: list[Any]) -> dict[str, st
 def _check_missing(model: Any, missing: list[str]) -> None:
     """Only another architecture than the one saved may have layers of its own, such as a head."""
     missing = [key for key in missing if key not in private.unsaved_keys(model)]
-    if type(model).__name__ in (model.config.architectures or ()):
-        require_none_missing([key for key in missing if "pooler." not in key])  # an optional part
     body = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if type(model).__name__ in (model.config.architectures or ()):
+        # A model without a head may have been built without its pooler.
+        require_none_missing([key for key in missing if body or not key.startswith("pooler.")])
     if lacking := [key for key in missing if key.startswith((body, "lm_head."))]:
         warnings.warn(
             f"the checkpoint is missing {first_and_more(lacking)}: left random", stacklevel=1

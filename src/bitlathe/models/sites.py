@@ -8,12 +8,13 @@ from itertools import accumulate
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from bitlathe.compat.torch import relist_parameters
 from bitlathe.fit.priors import NO_PRIOR, Prior, settle_format
 from bitlathe.formats.scheme import Scheme, weight_format
 from bitlathe.formats.weights import WeightFormat
 from bitlathe.models.computed import computed_weights
 from bitlathe.models.kinds import ALSO_FLOAT, OTHER, SWAPS, Kind, weight_kinds
-from bitlathe.nn._hooks import add_hooks, quantized_parameters, relist_parameters, remove_hooks
+from bitlathe.nn._hooks import add_hooks, quantized_parameters, remove_hooks
 from bitlathe.nn._weight import Arrangement, QuantizedWeight
 
 _SWAPPED = "_bitlathe_swapped"  # on a module that was torch's before it was quantized

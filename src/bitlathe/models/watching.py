@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.compat.torch import TorchDispatchMode
+from bitlathe.compat.torch import GROUPED_MM, TorchDispatchMode
 from bitlathe.nn._weight import Arrangement
 from bitlathe.ops._recurrent_operator import RECURRENT_OP, multiplied_rows
 
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 _PRODUCTS = {
     aten.mm.default: (0, 1),
     aten.bmm.default: (0, 1),
-    aten._grouped_mm.default: (0, 1),
+    GROUPED_MM: (0, 1),
     aten.addmm.default: (1, 2),
     aten.baddbmm.default: (1, 2),
 }
@@ -51,7 +51,7 @@ class Watching(TorchDispatchMode):
         kwargs = kwargs or {}
         if func in _PRODUCTS:
             left, right = (args[position] for position in _PRODUCTS[func])
-            ends = args[2] if func is aten._grouped_mm.default and args[2:] else None
+            ends = args[2] if func is GROUPED_MM and args[2:] else None
             if _is_dense(left) and _is_dense(right):
                 for a, b in _pairs(left, right, ends):
                     self._note_product(a, b.T)

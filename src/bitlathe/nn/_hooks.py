@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitlathe.compat.torch import BoundHook
+from bitlathe.compat.torch import BoundHook, relist_parameters
 from bitlathe.nn._weight import QuantizedWeight, as_parameter, quantize_weight, weight_from_bytes
 
 
@@ -29,15 +29,6 @@ def remove_hooks(module: nn.Module) -> None:
             if getattr(hook, "hook", hook) in (_write_bytes, _read_bytes):
                 del hooks[key]
                 vars(module).pop("_apply", None)
-
-
-def relist_parameters(module: nn.Module) -> None:
-    """torch's recurrent modules keep a second list of them, which would hold on to old ones."""
-    if isinstance(module, nn.RNNBase):
-        module._init_flat_weights()
-        # A meta tensor is filled by swapping it, which torch refuses if it has a weak reference.
-        pairs = zip(module._flat_weight_refs, module._flat_weights, strict=True)
-        module._flat_weight_refs = [None if w is None or w.is_meta else ref for ref, w in pairs]
 
 
 def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bitlathe import ops
+from bitlathe.compat.torch import GROUPED_MM, UNSAFE_VIEW, run_composite
 from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.nn._functions import AS_STORED, TRANSPOSED, is_matrix
 from bitlathe.nn._read_only import ReadOnly, read_only, run_decoded
@@ -20,10 +21,9 @@ from bitlathe.ops._grouped import GROUPED_LINEAR_OP, grouped_linear
 from bitlathe.ops._operands import is_observed, is_plain
 
 aten = torch.ops.aten
-_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _OPERATORS: dict[tuple[object, ...], Handler] = {}
 # By name, since they exist only once their library is imported.
-_SYNONYMS = {"transformers::grouped_mm_fallback": aten._grouped_mm.default}
+_SYNONYMS = {"transformers::grouped_mm_fallback": GROUPED_MM}
 
 
 def _handles(*operators: object, weight_at: int = 0) -> Callable[[Handler], Handler]:
@@ -39,13 +39,12 @@ def _handles(*operators: object, weight_at: int = 0) -> Callable[[Handler], Hand
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.copy_.default and args[0] is args[1]:
         return args[0]  # how `load_state_dict` ends, after our hook has done the work
-    result = NotImplemented
     places = (place for place, arg in enumerate(args) if isinstance(arg, QuantizedWeight))
-    if handler := _OPERATORS.get((_SYNONYMS.get(func._name, func), *places)):
+    if handler := _OPERATORS.get((_SYNONYMS.get(func.name(), func), *places)):
         with torch.no_grad():  # autograd has already seen this operator
             result = handler(*args, **kwargs)
-    elif func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive whole in inference mode
-        result = func._op_dk(_COMPOSITE, *args, **kwargs)
+    else:  # composite operators arrive whole in inference mode
+        result = run_composite(func, *args, **kwargs)
     if result is NotImplemented:
         return run_decoded(func, args, kwargs, (QuantizedWeight, ReadOnly))
     return result
@@ -59,7 +58,7 @@ def _alias(weight: QuantizedWeight) -> Tensor:
     return weight._viewed(weight._arrangement)
 
 
-@_handles(aten.view.default, aten._unsafe_view.default, aten.expand.default)
+@_handles(aten.view.default, UNSAFE_VIEW, aten.expand.default)
 def _same_shape(weight: QuantizedWeight, shape: list[int], **_: object) -> Any:
     return _alias(weight) if tuple(shape) == weight._arrangement.shape else NotImplemented
 
@@ -229,7 +228,7 @@ def _weight_first(weight: QuantizedWeight, x: Tensor) -> Any:
     return ops.linear(x.mT, weight._qweight).mT.contiguous()
 
 
-@_handles(aten._grouped_mm.default, weight_at=1)
+@_handles(GROUPED_MM, weight_at=1)
 def _grouped_mm(x: Tensor, weight: QuantizedWeight, ends: Any = None, *more: Any) -> Any:
     usual = ends is not None and ends.shape == (len(weight),) and x.dim() == 2 and not more
     if not usual or not _is_transposed_stack(weight):

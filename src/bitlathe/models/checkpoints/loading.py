@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from bitlathe.compat.torch import relist_parameters
 from bitlathe.compat.transformers_loading import unsaved_keys
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.names import dtype_name, look_up
@@ -20,7 +21,6 @@ from bitlathe.models.convert import REASONS
 from bitlathe.models.recipe import default_skip, obstacle
 from bitlathe.models.sites import Site, find_sites
 from bitlathe.models.wording import first_and_more, trying_to
-from bitlathe.nn._hooks import relist_parameters
 from bitlathe.nn._weight import (
     QuantizedWeight,
     as_parameter,
