@@ -233,6 +233,7 @@ def test_the_command_line_runs_it_and_never_takes_it_for_float(tmp_path):
     run = CliRunner().invoke
     assert "uint4" in run(app, ["explain", str(tmp_path)]).stdout
     assert "by sdnq" in run(app, ["quantize", str(tmp_path), "-o", str(tmp_path / "out")]).stderr
+    assert same_state(bl.load(tmp_path / "out"), bl.load(tmp_path))
 
 
 def test_keys_that_transformers_renames(tmp_path):

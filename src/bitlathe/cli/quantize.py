@@ -87,6 +87,9 @@ def run(
 def _import(source: Source, request: Request, folder: Path, as_json: bool) -> None:
     """Write another quantizer's checkpoint in our own format, with its weights as they are."""
     subject = request.load_quantized(source)
+    output.note(
+        f"{source.name} is already quantized, by {source.quantized_by}; keeping its weights"
+    )
     with output.step(f"Saving to {folder}"):
         bl.save(subject.model, folder, extras=_extras(subject, source))
     nbytes = bl.report(subject.model).nbytes
@@ -95,7 +98,7 @@ def _import(source: Source, request: Request, folder: Path, as_json: bool) -> No
             {"model": source.name, "output": str(folder), "quantized": {"bytes": nbytes}}
         )
     else:
-        output.show(f"Wrote {folder}: {megabytes(nbytes)}, with the weights unchanged")
+        output.show(f"Wrote {folder}: {megabytes(nbytes)}")
 
 
 def _stream(source: Source, request: Request, folder: Path, workers: Workers) -> tuple[int, int]:
