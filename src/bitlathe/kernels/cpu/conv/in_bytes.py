@@ -63,7 +63,7 @@ class InBytes:
 
     def generate(self, v: Builder) -> None:
         frame = Frame(v, _Slots, self.images.blocks)
-        (tallest, width) = self.arithmetic.tile(v.target)
+        tallest, width = self.arithmetic.tile(v.target)
         groups, inputs, outputs = frame.common.groups, frame.common.inputs, frame.common.outputs
         packed = v.pointer(frame.addresses.weight, U8)
         weights = PackedMatrix(self.arithmetic.weights, packed, groups * outputs, frame.own.columns)
@@ -82,7 +82,7 @@ class InBytes:
                 return column
             return (frame.table(frame.own.offsets) + (column >> BLOCK.bit_length() - 1)).load()
 
-        with frame.share(groups, ceil_div(outputs, width)) as piece:
+        with frame.share(groups, ceil_div(v.index(outputs), width)) as piece:
             rows, within = piece.box.rows, piece.stripe * width
             with window.follow(piece):
                 window.fill(piece.group * inputs, inputs)
@@ -155,8 +155,8 @@ class _Filters:
             )
         result = frame.memory(frame.own.sums, I32)
         for row in range(len(rows)):
-            line = v.join([sums[row, vector] for vector in range(vectors)])
-            (result + row * line.lanes).store(line)
+            joined = v.join([sums[row, vector] for vector in range(vectors)])
+            (result + row * joined.lanes).store(joined)
         return result
 
 

@@ -36,7 +36,7 @@ class TransposedStripe:
         self._pitch = arithmetic.segment + CACHE_LINE  # so that lines fall in different cache sets
         self._floats, self._bytes = self._lines(F32), self._lines(I8)
 
-    def streamed(self, *, reads_ahead: bool) -> NoReturn:
+    def streamed(self, rows: Value, *, reads_ahead: bool) -> NoReturn:
         raise NotImplementedError("it is only staged: its kernel needs few_rows=False")
 
     def fill(self, staged: Staged, stop: Value) -> None:
