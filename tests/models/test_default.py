@@ -61,6 +61,22 @@ def test_a_large_input_with_small_weights_does_no_harm(columns, size, calibrates
     assert loss(layer, x, bl.Scheme("int8", matmul="int8")) > 0.1
 
 
+def test_the_projections_of_attention_share_column_scales():
+    layer, x = nn.MultiheadAttention(64, 2).eval(), torch.randn(10, 1, 64)
+    layer.in_proj_weight.data[:, 7], x[..., 7] = 0, 200
+    with torch.no_grad():
+        expected, quantized = layer(x, x, x)[0], bl.quantize(copy.deepcopy(layer))
+        assert error(quantized(x, x, x)[0], expected) < 0.03
+        assert error(bl.compile(quantized)(x, x, x)[0], expected) < 0.03
+
+
+def test_auto_and_false_are_one_scheme_outside_plain_int8():
+    layer = bl.quantize(nn.Linear(64, 32), "int4")
+    assert bl.quantize(layer, bl.Scheme("int4", hadamard=False)).weight is layer.weight
+    with pytest.raises(ValueError, match="already quantized"):
+        bl.quantize(bl.quantize(nn.Linear(64, 32)), UNROTATED)
+
+
 def test_a_head_keeps_the_differences_between_its_rows_and_stays_one_table():
     table, head = nn.Embedding(500, 128, padding_idx=0), nn.Linear(128, 500, bias=False)
     table.weight.data[1:] += 20 * torch.randn(128)

@@ -51,18 +51,20 @@ def settle_format(
 ) -> tuple[WeightFormat, Prior]:
     """The format that the scheme gives this weight. `blocks` gives its rows, if they are needed."""
     format = weight_format(scheme, shape, use)
-    if not scheme._is_default or len(shape) != 2:
+    if not scheme._is_default:
         return format, NO_PRIOR
     if use.kind == "filter" and 1 < math.prod(use.taps) <= _MOST_TAPS:
         return format, Prior(taps=use.taps)
-    if not meets_rows(use) or not format.is_byte_wide or shape[0] < _FEWEST_ROWS:
+    if not meets_rows(use) or not format.is_byte_wide or shape[-2] < _FEWEST_ROWS:
         return format, NO_PRIOR
-    prior = _from_values(blocks(), *shape)
+    rows = (block.flatten(0, -2) for block in blocks())
+    prior = _from_values(rows, math.prod(shape[:-1]), shape[-1], may_keep=len(shape) == 2)
     scaled, rank = prior.column_scales is not None, 0 if prior.kept is None else len(prior.kept)
     return replace(format, column_scales=scaled, rank=rank), prior
 
 
-def _from_values(blocks: Iterable[Tensor], rows: int, columns: int) -> Prior:
+def _from_values(blocks: Iterable[Tensor], rows: int, columns: int, *, may_keep: bool) -> Prior:
+    """The matrices of a stack get the same column scales, and keep no rows apart."""
     sums, largest = [], []
     for chunk in (part.float() for block in blocks for part in block.split(rows_at_once(columns))):
         squares = chunk.square()
@@ -72,7 +74,7 @@ def _from_values(blocks: Iterable[Tensor], rows: int, columns: int) -> Prior:
     if not 0 < energy.mean() < math.inf:
         return NO_PRIOR
     shared, chance = mean.square(), 4 / rows
-    is_centred = bool(
+    is_centred = may_keep and bool(
         shared.sum() > (_MEAN_OF_MATRIX + chance) * energy.sum()
         or (shared > (_MEAN_OF_COLUMN + chance) * energy).any()
     )
@@ -83,7 +85,7 @@ def _from_values(blocks: Iterable[Tensor], rows: int, columns: int) -> Prior:
     if is_centred:
         return Prior(scales, mean[None])
     kept = _largest_rows(candidates, candidates.square())
-    if rows >= 2 * columns and kept[0].square().sum() > _MASSIVE_ROW**2 * energy.sum():
+    if may_keep and rows >= 2 * columns and kept[0].square().sum() > _MASSIVE_ROW**2 * energy.sum():
         return Prior(scales, kept)
     return Prior(scales) if relative.reciprocal().mean() >= _WORTH_SCALING else NO_PRIOR
 

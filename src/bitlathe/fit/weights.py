@@ -50,7 +50,7 @@ def fit_weight(
             "a static scheme needs calibration batches: pass calibration= to bitlathe.quantize"
         )
     guesses = inputs is None and is_worth_guessing(format, rows)
-    apart = inputs is not None or is_fitted_whole(format, rows, columns)
+    apart = inputs is not None or is_fitted_whole(format, rows, columns) or format.column_scales
     matrices = weight.reshape(-1, rows, columns) if apart else weight.reshape(1, -1, columns)
     seen = inputs or [Inputs(None)] * len(matrices)
     with torch.autocast(weight.device.type, enabled=False):

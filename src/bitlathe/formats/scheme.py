@@ -75,8 +75,14 @@ class Scheme:
         return is_signed and self.group_size == self.offset == "auto"
 
     def _is_met_by(self, stored: "Scheme") -> bool:
-        """Whether a weight made by `stored` is as asked. In version 1, `hadamard` was False."""
-        return stored in (self, replace(self, hadamard=self.hadamard is True))
+        """Whether a weight made by `stored` is as asked.
+
+        Only in plain int8 does "auto" differ from False, which is what version 1 stored for it.
+        """
+        if stored._is_default:
+            return self._is_default
+        ours, theirs = (replace(each, hadamard=each.hadamard is True) for each in (self, stored))
+        return ours == theirs
 
     def _check_types(self) -> None:
         sized = type(self.group_size) is int and 0 < self.group_size <= LARGEST_GROUP

@@ -21,4 +21,6 @@ _CANDIDATES: list[Candidate[RepackProblem, RepackKernel]] = [
     Candidate(f"repack.{name}", partial(generated.build, target), [ON_CPU], target)
     for name, target in TARGETS.items()
 ]
-REPACK = Table("repack", [*_CANDIDATES, Candidate("repack.reference", lambda _: _reference)])
+_CANDIDATES += [Candidate("repack.reference", lambda _: _reference)]
+
+REPACK = Table("repack", _CANDIDATES)
