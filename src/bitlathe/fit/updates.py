@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.formats.scheme import LARGEST_RANK
-from bitlathe.formats.weights import Coded
+from bitlathe.formats.weights import POWER_OF_TWO, Coded
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,19 @@ class Update:
 
     def of_codes(self, coded: Coded) -> Coded:
         """Only scales and factors are rounded, to the types that the format keeps them in."""
-        format, scaling, extras = coded.format, coded.scaling, dict(coded.extras)
+        if self.row_scales is not None:
+            coded = _with_rows_scaled(coded, self.row_scales)
+        format, extras = coded.format, dict(coded.extras)
+        order = extras["permutation"].long() if format.permuted else slice(None)
         if self.column_scales is not None:
-            scales = self.column_scales * extras.get("column_scales", 1)
+            scales = self.column_scales[order] * extras.get("column_scales", 1)
             extras["column_scales"] = scales.bfloat16()
-        down = self.down / extras.get("column_scales", 1)
+        down = self.down[:, order] / extras.get("column_scales", 1)
         ups, downs = [self.up], [format.rotation.apply(down) if format.rotation else down]
         if format.rank:
             ups, downs = [extras["up"].float(), *ups], [extras["down"].float(), *downs]
-        if self.row_scales is not None:
-            scaling = (scaling * self.row_scales[:, None, None]).to(format.scale_dtype)
-            if format.rank:  # that term may be far larger than the rest, so it is not rounded again
+            if self.row_scales is not None:
+                # That term may be far larger than the rest, so it is not rounded again.
                 ups.append(ups[0] * (self.row_scales - 1))
                 downs.append(downs[0])
         up, down = _fewest_factors(torch.cat(ups), torch.cat(downs))
@@ -61,7 +63,21 @@ class Update:
         format = replace(
             format, rank=len(up), column_scales="column_scales" in extras, bounded=False
         )
-        return Coded(format, coded.codes, scaling, extras)
+        return Coded(format, coded.codes, coded.scaling, extras)
+
+
+def _with_rows_scaled(coded: Coded, scales: Tensor) -> Coded:
+    """Any low-rank term is left as it is."""
+    format = coded.format
+    if format.scale_dtype == POWER_OF_TWO:
+        format = replace(format, scale_dtype=torch.bfloat16)
+    if (block := format.scale_block) is None:
+        floats = coded.format.group_scaling(coded.scaling)
+        scaling = (floats * scales[:, None, None]).to(format.scale_dtype)
+    else:
+        scaling = coded.scaling.clone()
+        scaling.view(format.scale_dtype)[..., block.first_float :] *= scales[:, None, None]
+    return replace(coded, format=format, scaling=scaling)
 
 
 def _fewest_factors(up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
