@@ -211,6 +211,18 @@ def test_a_private_name_that_is_gone_costs_only_speed(name, value, monkeypatch):
     assert torch.equal(ours, eager.generate(TOKENS, max_new_tokens=3))
 
 
+def test_helpers_that_are_gone_give_a_warning(monkeypatch):
+    monkeypatch.delattr("transformers.cli.serving.utils.get_response_template")
+    monkeypatch.delattr("transformers.pytorch_utils.is_torchdynamo_compiling")
+    compat.warn_of_missing.cache_clear()
+    tokenizer = byte_tokenizer()
+    tokenizer.response_template = {"fields": {}}
+    with pytest.warns(RuntimeWarning, match="get_response_template"):
+        assert private.response_template(tokenizer, None) is tokenizer.response_template
+    with pytest.warns(RuntimeWarning, match="is_torchdynamo_compiling"):
+        private.keep_fake_tensors_out_of_caches.__wrapped__()
+
+
 def test_so_does_an_interface_that_cannot_be_imported(monkeypatch):
     monkeypatch.setitem(sys.modules, "bitlathe.integrations.generation.generate", None)
     with pytest.warns(RuntimeWarning, match="transformers' own loop"):

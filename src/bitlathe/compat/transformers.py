@@ -51,6 +51,9 @@ def keep_fake_tensors_out_of_caches() -> None:
     owner = find("transformers.pytorch_utils")
     if is_compiling := getattr(owner, "is_torchdynamo_compiling", None):
         owner.is_torchdynamo_compiling = lambda: is_compiling() or has_dispatch_mode()
+    else:
+        path = "transformers.pytorch_utils:is_torchdynamo_compiling"
+        warn_of_missing(path, "a model that remembers position tables may not be traced safely")
 
 
 def can_take_over_generation() -> bool:

@@ -18,8 +18,7 @@ from bitlathe.compat.transformers import (
 )
 from bitlathe.graph.compiled import GenerationOptions
 from bitlathe.graph.inputs import POSITIONS
-
-CACHE_KEYWORDS = ("cache", "past_key_values")
+from bitlathe.integrations.generation import CACHE_KEYWORDS
 
 
 class TransformersDecoding:

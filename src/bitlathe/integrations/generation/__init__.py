@@ -7,8 +7,10 @@
     call        one call, from its prepared arguments to its output
     generate    `model.generate`, which runs our loop or says why not
 
-Importing this imports transformers.
+Those modules import transformers; this one does not.
 """
+
+CACHE_KEYWORDS = ("cache", "past_key_values")
 
 
 class DeclinedError(Exception):

@@ -21,8 +21,7 @@ from bitlathe.dispatch import Choice, best_target, record
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.generation.decoder import Decoder
 from bitlathe.graph.compiled import GenerationOptions, objection_to_plans
-from bitlathe.integrations.decoding import CACHE_KEYWORDS
-from bitlathe.integrations.generation import DeclinedError, require
+from bitlathe.integrations.generation import CACHE_KEYWORDS, DeclinedError, require
 from bitlathe.integrations.generation.call import Call, require_served
 from bitlathe.integrations.generation.decoders import Decoders, takes_positions
 from bitlathe.integrations.generation.settings import stop_string_criterion
