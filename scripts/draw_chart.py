@@ -14,17 +14,17 @@ OURS, THEIRS = "#c2410c", "#475569"
 
 def error_of(entry):
     figures = entry["figures"]
-    return figures["kl"] if "kl" in figures else figures["error"]
+    return figures["error"] if "error" in figures else figures["kl"]
 
 
 def draw(axes, result):
-    _, *entries = result["entries"]
+    _, *entries = (entry for entry in result["entries"] if "not compiled" not in entry["name"])
     middle = median(entry["ratio"] for entry in entries)
     for entry in entries:
         colour = OURS if entry["name"].startswith("bitlathe") else THEIRS
         point = error_of(entry), entry["ratio"]
         axes.plot(*point, "o", color=colour)
-        lift = 7 if entry["ratio"] > middle else -13  # neighbours' labels would meet
+        lift = 7 if entry["ratio"] >= middle else -13  # neighbours' labels would meet
         place = {"xytext": (0, lift), "textcoords": "offset points", "ha": "center"}
         axes.annotate(entry["name"], point, color=colour, fontsize=8, **place)
     errors = [error_of(entry) for entry in entries]
@@ -32,18 +32,20 @@ def draw(axes, result):
         xscale="log",
         xlim=(min(errors) / 8, max(errors) * 8),
         ylim=(0, 1.2 * max(entry["ratio"] for entry in entries)),
-        xlabel="KL from f32" if "kl" in entries[0]["figures"] else "error from f32",
+        xlabel="error from f32" if "error" in entries[0]["figures"] else "KL from f32",
         ylabel="speed over PyTorch f32",
     )
-    axes.set_title(result["work"].split("/")[-1].replace(", ", "\n"), fontsize=9)
+    axes.set_title(result["work"].split("/")[-1], fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def main(path):
     measured = json.load(sys.stdin)
-    results = [result for result in measured["results"] if result["entries"][0]["figures"]]
+    results = [
+        result for result in measured["results"] if any(e["figures"] for e in result["entries"])
+    ]
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "bitlathe"})
-    figure, grid = plt.subplots(-(-len(results) // 4), 4, figsize=(13, 6), layout="constrained")
+    figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(13, 6), layout="constrained")
     for axes, result in zip(grid.flat, results, strict=False):
         draw(axes, result)
     for axes in grid.flat[len(results) :]:

@@ -38,8 +38,8 @@ def median_seconds(
 ) -> dict[str, float]:
     """The median time of one call of each, measured in turns for about `seconds` in all.
 
-    With `settle`, an untimed call opens each turn. That is for contenders with thread pools of
-    their own: the last one's threads keep spinning for some milliseconds.
+    With `settle`, an untimed call opens each turn. The last contender has taken the cache, and
+    if it has a thread pool of its own, that keeps spinning for some milliseconds.
     """
     return interleave({name: _stopwatch(work, settle) for name, work in works.items()}, seconds)
 

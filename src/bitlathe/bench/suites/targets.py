@@ -27,7 +27,7 @@ def run(options: Options) -> Iterator[Result]:
         yield against_first(
             f"{rows} x {inputs} to {outputs}, int8",
             MILLISECONDS,
-            median_seconds(works, 3 * options.patience),
+            median_seconds(works, 3 * options.patience, settle=True),
             {name: closeness(layer(x), work()) for name, work in works.items()},
         )
 
