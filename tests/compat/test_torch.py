@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import bitlathe as bl
-from support import THOROUGH
+from support.plans import thorough
 
 SOURCE = Path(bl.__file__).parent
 NAMES = list(
@@ -63,12 +65,20 @@ def warnings_without(*names):
     return done.stdout
 
 
-def test_each_name_has_a_way_round():
+def test_it_works_without_any_of_them():
+    assert "compiled models run eagerly" in warnings_without(*NAMES, TRACER_NAME)
+
+
+@thorough
+def test_plans_work_without_the_shortcuts():
     shortcuts = [name for name in NAMES if "guards" in name or "pytree" in name]
     assert "no torch._C._dynamo.guards.TensorGuards" in warnings_without(*shortcuts)
-    assert "compiled models run eagerly" in warnings_without(*NAMES, TRACER_NAME)
-    for name in NAMES * THOROUGH:
-        assert len(warnings_without(name).splitlines()) <= 1
+
+
+@thorough
+@pytest.mark.parametrize("name", NAMES)
+def test_each_name_has_a_way_round(name):
+    assert len(warnings_without(name).splitlines()) <= 1
 
 
 def test_no_other_module_has_a_private_name_of_torch():

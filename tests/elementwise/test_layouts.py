@@ -80,7 +80,7 @@ def test_nothing_outside_the_operands_is_touched(input, output, at, isa, monkeyp
     bl.ops._arrays._prepare.cache_clear()
     monkeypatch.setattr(
         bl.ops._arrays,
-        "_empty_strided_cpu",
+        "empty_strided_cpu",
         lambda shape, _, dtype: guarded(torch.empty(shape, dtype=dtype), at=at),
     )
     for columns in (1, 2, 31, 32, 33, 64, 65, 127, 8191, 8193):

@@ -21,6 +21,14 @@ from tiny_models import TOKENS, error, mlp
 MODELS = {"direct": (bert, TOKENS), "dynamo": (mlp, torch.ones(3, 64))}
 
 
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A job in the background starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def amid_tracing(monkeypatch, act):
     """Have each trace call `act` as it records its third operator."""
     record = Recorder._record
@@ -65,7 +73,7 @@ def test_a_model_that_draws_pythons_random_numbers_is_not_frozen(monkeypatch):
 def test_fake_tensors_stay_out_of_what_transformers_remembers(monkeypatch):
     table = transformers.pytorch_utils.compile_compatible_method_lru_cache()(torch.ones)
     amid_tracing(monkeypatch, lambda: table(3))
-    planned(bl.compile(bert()), TOKENS)
+    planned(bl.compile(bl.quantize(bert())), TOKENS)
     assert type(table(3)) is torch.Tensor
 
 

@@ -194,7 +194,8 @@ NO_TORCH_FUNCTION: Any = find("torch._C:_disabled_torch_function_impl") or class
 # torch's fused attention layers. If they are gone, nothing calls them, and nothing need catch them.
 FUSED_ATTENTION = find("torch:_native_multi_head_attention")
 FUSED_ENCODER_LAYER = find("torch:_transformer_encoder_layer_fwd")
-# Likewise, two operators.
+# Likewise, three operators.
+TO_COPY = find("torch:ops.aten._to_copy.default")
 GROUPED_MM = find("torch:ops.aten._grouped_mm.default")
 UNSAFE_VIEW = find("torch:ops.aten._unsafe_view.default")
 

@@ -36,7 +36,8 @@ _POINTWISE = {aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_, aten.thresh
 _POINTWISE |= {aten.hardswish_, aten.hardsigmoid_, aten.hardtanh_, aten.leaky_relu_}
 _POINTWISE |= {aten.elu_, aten.celu_, aten.gelu_, aten.silu_, aten.mish_}
 _SCATTERS = {aten.index_put_, aten.index_add_, aten.scatter_, aten.scatter_add_}
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+# By name, since a release of torch may lack it.
+_ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 _MOVES_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
 
 
@@ -181,7 +182,8 @@ class Recorder(TorchDispatchMode):
             if isinstance(args[0], FakeTensor):
                 return func(*args, **kwargs)
         interrupts.deliver()
-        if func is _ATTENTION and args[1].shape[:3] != args[2].shape[:3]:  # this equates open sizes
+        # Comparing open sizes tells the tracer that they are equal.
+        if func.name() == _ATTENTION and args[1].shape[:3] != args[2].shape[:3]:
             raise UntraceableError("its keys and values differ in number")
         call = Call((), func, self.describe(args), self.describe(kwargs))
         result = _fake_result(func, args, kwargs)

@@ -74,13 +74,15 @@ def pools_real_tokens(encoder: Any, *args: Any, **kwargs: Any) -> bool:
         call = inspect.signature(type(encoder).encode).bind(encoder, *args, **kwargs)
     except TypeError:
         return False  # `encode` will word that
-    (_, *later), side = (
+    (first, *later), side = (
         encoder.children(),
         getattr(getattr(encoder, "tokenizer", None), "padding_side", None),
     )
     if call.arguments.get("output_value", "sentence_embedding") is None:  # all that there is
         return False
-    is_known = all(type(x).__name__ in _TOKENWISE and _is_sentence_model(x) for x in later)
+    is_known = type(first).__name__ == "Transformer" and all(
+        type(x).__name__ in _TOKENWISE and _is_sentence_model(x) for x in later
+    )
     takes_first = any("cls" in str(getattr(x, "pooling_mode", "cls")) for x in later[:1])
     return is_known and (side == "right" or not takes_first)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bitlathe import ops
-from bitlathe.compat.torch import GROUPED_MM, UNSAFE_VIEW, run_composite
+from bitlathe.compat.torch import GROUPED_MM, TO_COPY, UNSAFE_VIEW, run_composite
 from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.nn._functions import AS_STORED, TRANSPOSED, is_matrix
 from bitlathe.nn._read_only import ReadOnly, read_only, run_decoded
@@ -63,7 +63,7 @@ def _same_shape(weight: QuantizedWeight, shape: list[int], **_: object) -> Any:
     return _alias(weight) if tuple(shape) == weight._arrangement.shape else NotImplemented
 
 
-@_handles(aten._to_copy.default, aten.clone.default)
+@_handles(TO_COPY, aten.clone.default)
 def _copy(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: object) -> Any:
     if (dtype or weight.dtype) not in FLOAT_DTYPES:
         return NotImplemented

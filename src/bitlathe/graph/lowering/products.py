@@ -126,13 +126,14 @@ def _grouped_product(call: Call, x: View, stack: View, ends: View | None, *more:
     return _in_groups(_multiplied(result_of(call), x, stack), cast(View, ends), [])
 
 
-def _alike(names: tuple[str, ...], rule: Rule) -> dict[str, Rule]:
-    return dict.fromkeys(names, rule)
-
-
 RULES: dict[str, Rule] = {
-    **_alike(("mm", "bmm", "mv", "dot"), _product),
-    **_alike(("addmm", "baddbmm", "addmv"), _added_product),
+    "mm": _product,
+    "bmm": _product,
+    "mv": _product,
+    "dot": _product,
+    "addmm": _added_product,
+    "baddbmm": _added_product,
+    "addmv": _added_product,
     "_grouped_mm": _grouped_product,
     "transformers::grouped_mm_fallback": _grouped_product,
     "bitlathe::linear": _linear,

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import cache, reduce
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -96,7 +96,7 @@ def _taken_apart(value: Any) -> tuple[Any, ...]:
         return "tensor", value.dtype, tuple(value.shape), content.hex()
     if isinstance(value, type) and _class_named(value.__module__, value.__qualname__) is value:
         return "class", value.__module__, value.__qualname__
-    if (names := _fields_of(kind)) is not None:
+    if (names := _fields_of(cast(Any, kind))) is not None:
         return "record", kind, *(getattr(value, name) for name in names)
     raise UnsavableError(f"it holds a {kind.__name__}")
 

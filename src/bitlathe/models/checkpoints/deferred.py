@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bitlathe.compat.torch import (
     NO_TORCH_FUNCTION,
+    TO_COPY,
     tree_leaves,
     tree_map,
     tree_map_only,
@@ -161,7 +162,7 @@ def _like(tensor: Tensor) -> Tensor:
 
 # For operators that leave the first axis alone: given the arguments, the axes that they work along.
 _AXES: dict[object, Callable[..., tuple[int, ...]]] = {
-    aten._to_copy.default: lambda _: (),
+    TO_COPY: lambda _: (),
     aten.alias.default: lambda _: (),
     aten.clone.default: lambda _: (),
     aten.detach.default: lambda _: (),
