@@ -18,6 +18,7 @@ NAMES = list(
 NAMES.remove("torch.utils._python_dispatch:TorchDispatchMode")  # it has no other spelling
 NAMES.remove("torch._C:_functorch")  # only the owner of a listed name
 NAMES.remove("torch:OpOverload._op_dk")  # it is looked up on each operator
+NAMES.remove("torch.nn:Conv2d._reversed_padding_repeated_twice")  # and this on each layer
 TRACER_NAME = "torch._dispatch.python:enable_python_dispatcher"
 
 # A name is gone while bitlathe looks for it, and back for torch's own code, as if it were renamed.

@@ -44,6 +44,8 @@ def test_a_transformers_pipeline():
     expected = pipeline("a small red lathe", return_tensors=True)
     assert bl.compile(bl.quantize(pipeline)) is pipeline
     assert 0 < error(planned(pipeline, "a small red lathe", return_tensors=True), expected) < 0.03
+    small = bl.report(pipeline).nbytes
+    assert bl.dequantize(pipeline) is pipeline and bl.report(pipeline).nbytes > small
 
 
 @thorough

@@ -1,8 +1,8 @@
 """torch's private names, each with a public way round. Those of its tracers are in `dynamo`.
 
 Not listed are the names that torch's guide to extending it tells libraries to use, since they have
-no other spelling: `__torch_dispatch__` and its mode, an operator's `_schema`, and the dictionaries
-in which a module keeps its parameters and hooks.
+no other spelling: `__torch_dispatch__` and its mode, an operator's `_schema`, the dictionaries in
+which a module keeps its parameters and hooks, `Module._apply`, and the mark of a parameter.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -237,6 +237,14 @@ def relist_parameters(module: nn.Module) -> None:
         # A meta tensor is filled by swapping it, which torch refuses if it has a weak reference.
         pairs = zip(module._flat_weight_refs, module._flat_weights, strict=True)
         module._flat_weight_refs = [None if w is None or w.is_meta else ref for ref, w in pairs]
+
+
+def padding_edges(convolution: nn.Module) -> Sequence[int] | None:
+    """Its padding as `F.pad` takes it. Without that, torch's own `forward` has to pad."""
+    edges: Sequence[int] | None = vars(convolution).get("_reversed_padding_repeated_twice")
+    if edges is None:
+        warn_of_missing("torch.nn:Conv2d._reversed_padding_repeated_twice")
+    return edges
 
 
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:

@@ -99,6 +99,9 @@ def dequantize(model: Model) -> Model:
 
     The new weights are trainable. A bare layer is left as it is, and its replacement is returned.
     """
+    if is_pipeline(model):
+        dequantize(quantizable_model(model))
+        return model
     model = detached_if_bare(model)
     for site in find_sites(model):
         weight = site.main.value()

@@ -1,5 +1,6 @@
 """The kinds of layer whose weights can be quantized. A kind is one row of `KINDS`."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -60,7 +61,8 @@ def _arrange_experts(module: nn.Module, shape: Shape) -> Arrangement:
 
 def _recurrent_weights(module: nn.Module) -> Sequence[str]:
     if isinstance(module, nn.RNNBase):
-        return [name for name in module._flat_weights_names if name.startswith("weight")]
+        names = [*module._parameters, *computed_weights(module)]
+        return [name for name in names if re.fullmatch(r"weight_.._l\d+(_reverse)?", name)]
     return ("weight_ih", "weight_hh") if isinstance(module, nn.RNNCellBase) else ()
 
 

@@ -9,6 +9,7 @@ from bitlathe.formats.names import dtype_name
 from bitlathe.formats.scheme import Scheme
 from bitlathe.models.convert import REASONS
 from bitlathe.models.kinds import OTHER
+from bitlathe.models.pipelines import is_pipeline, quantizable_model
 from bitlathe.models.recipe import default_skip, obstacle
 from bitlathe.models.sites import Site, find_sites
 from bitlathe.nn._weight import QuantizedWeight
@@ -58,6 +59,7 @@ class Report(tuple[Row, ...]):
 
 def report(model: nn.Module) -> Report:
     """For each weight: its format, size and error, or why it stayed float. Print it for a table."""
+    model = quantizable_model(model) if is_pipeline(model) else model
     rows = Report(map(_row, find_sites(model)))
     tensors = model.state_dict(keep_vars=True).values()
     unique = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor)}.values()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 
+from bitlathe.compat.torch import padding_edges
 from bitlathe.formats.default import Use
 from bitlathe.formats.filters import filter_axes, groups_to_columns, groups_to_rows
 from bitlathe.nn._functions import _is_activation
@@ -125,12 +126,9 @@ class _QuantizedConv(_QuantizedFilter):
         if not is_dynamo_compiling() and type(input) is Tensor:
             fields, parameters = vars(self), self._parameters  # a module's attributes are slow
             weight: Any = parameters.get("weight")
-            rank = len(fields["kernel_size"])
-            if _is_filter(weight, rank, fields["groups"], False) and "bias" in parameters:
-                taps, edges = (
-                    weight._arrangement.shape[2:],
-                    fields["_reversed_padding_repeated_twice"],
-                )
+            rank, edges = len(fields["kernel_size"]), padding_edges(self)
+            if edges and _is_filter(weight, rank, fields["groups"], False) and "bias" in parameters:
+                taps = weight._arrangement.shape[2:]
                 try:  # read afresh each time, since users change a layer's attributes
                     settings = _checked(taps, *_ATTRIBUTES(fields), tuple(edges))
                 except TypeError:  # one of them is a list

@@ -96,7 +96,7 @@ class _Stack(_Recurrent, nn.RNNBase):
             data.unsqueeze(1) if unbatched else data,
             None if packed is None else packed.batch_sizes,
             states,
-            [getattr(self, name) for name in self._flat_weights_names],
+            [weight for direction in self.all_weights for weight in direction],
             layers=self.num_layers,
             dropout=self.dropout if self.training else 0.0,
             bidirectional=self.bidirectional,

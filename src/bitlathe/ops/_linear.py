@@ -49,8 +49,9 @@ class _Linear(LayerOperator):
             return torch.nested.as_nested_tensor(
                 [linear(part, weight, bias) for part in x.unbind()]
             )
+        (ragged,) = (axis for axis, size in enumerate(x.shape) if not isinstance(size, int))
         return torch.nested.nested_tensor_from_jagged(
-            linear(x.values(), weight, bias), x.offsets(), x.lengths(), jagged_dim=x._ragged_idx
+            linear(x.values(), weight, bias), x.offsets(), x.lengths(), jagged_dim=ragged
         )
 
     def choose(
