@@ -51,9 +51,8 @@ class QWeight:
         self._description = header.to_json()  # plain text, which a tracer can guard on
         self._layout = layout
         self._buffer = buffer
-        self._prepared: Memo[Any] = Memo(
-            most_keys=32
-        )  # operators keep their calls on this weight here
+        # Operators keep their prepared calls on this weight here.
+        self._prepared: Memo[Any] = Memo(most_keys=32)
 
     @classmethod
     def from_float(cls, weight: Tensor, scheme: Scheme | str = "int8") -> "QWeight":
