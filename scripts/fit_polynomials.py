@@ -35,6 +35,12 @@ def odd_tail(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]
 FITS = {
     "EXPM1": Fit(lambda r: (r.expm1() - r) / r**2, -0.3467, 0.3467, 5, torch.abs),
     "EXP2": Fit(lambda r: (r * log(2)).expm1() / r, -0.5, 0.5, 8, torch.abs, np.float64),
+    **{
+        f"EXP2_TO_{bits}_BITS": Fit(
+            lambda r: (r * log(2)).expm1() / r, -0.5, 0.5, terms, lambda r: r.abs() / r.exp2()
+        )
+        for bits, terms in ((18, 4), (23, 5))
+    },
     "LOG1P": Fit(lambda f: (f.log1p() - f) / f**2, sqrt(0.5) - 1, sqrt(2) - 1, 9, torch.abs),
     "LOG2": Fit(
         lambda z: 2 / log(2) * z.sqrt().atanh() / z.sqrt(), 0, 0.0295, 6, precision=np.float64
@@ -44,6 +50,11 @@ FITS = {
     "ASIN": Fit(odd_tail(torch.asin), 0, 0.25, 5, torch.abs),
     "ATAN": Fit(odd_tail(torch.atan), 0, 1, 8, torch.abs),
     "ERF": Fit(lambda x: x.erfc().log() / x + 1, 0, 4, 8, lambda x: x * x.erfc() / x.erf()),
+    "NORMAL_TAIL": Fit(
+        lambda x: (torch.special.log_ndtr(-x) / log(2) + 1) / x,
+        *(0, 6, 6),
+        lambda x: x * x.clamp(min=1) * torch.special.ndtr(-x) * log(2),
+    ),
     "ERFC": Fit(
         lambda t: torch.special.erfcx(2 / t - 2) / t, 2 / 12.1, 1, 11, precision=np.float64
     ),

@@ -1,10 +1,11 @@
 import operator
+from operator import add
 
 import pytest
 import torch
 
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.shuffles import transposed
+from bitlathe.jit.shuffles import reduced, transposed
 from bitlathe.jit.targets import TARGETS
 from bitlathe.jit.types import BF16, F32, I32, TYPE_OF
 from support.guard import guarded
@@ -70,6 +71,20 @@ def test_each_square_of_some_rows_is_transposed(dtype, side, lanes):
 
     found = mapped("portable", formula, dtype, x, lanes=len(x))
     assert torch.equal(found, x.view(side, -1, side).transpose(0, 2).flatten())
+
+
+@pytest.mark.parametrize("count", [1, 2, 8, 16])
+def test_rows_reduced_together_get_the_bits_that_each_gets_alone(count):
+    x = torch.randn(count * 16)
+
+    def formula(v, rows):
+        together = reduced(rows.split(16), add)
+        alone = v.join([v.reduce(row, add) for row in rows.split(16)])
+        return v.join([together - alone] * 15 + [together])
+
+    found = mapped("portable", formula, torch.float32, x, lanes=len(x))
+    assert not found[:count].any()
+    torch.testing.assert_close(found[-count:], x.view(count, 16).sum(1))
 
 
 def test_mistakes_are_caught_while_generating():

@@ -104,8 +104,14 @@ class Builder:
 
     def stack(self, type: Type, elements: int) -> Pointer:
         """A few elements of this thread's stack. Anything large belongs in scratch memory."""
-        name = f"%slot{len(self._slots)}"
-        self._slots.append(f"  {name} = alloca [{elements} x {type.ir}], align 16")
+        name, alignment = f"%slot{len(self._slots)}", self.target.vector_bits // 8
+        self._slots.append(f"  {name} = alloca [{elements} x {type.ir}], align {alignment}")
+        return Pointer(self, type, name)
+
+    def zeros(self, type: Type, elements: int) -> Pointer:
+        """That many, to be read only."""
+        name, array = f"@zeros{elements * type.size}", f"[{elements * type.size} x i8]"
+        self.declare(f"{name} = private constant {array} zeroinitializer, align 64")
         return Pointer(self, type, name)
 
     # Arithmetic beyond the operators
@@ -115,6 +121,11 @@ class Builder:
         lanes = max(condition.lanes, branches[0].lanes)
         yes, no = (self.broadcast(branch, lanes) for branch in branches)
         return self.emit(yes.type, lanes, f"select {condition}, {yes}, {no}")
+
+    def either(self, condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
+        return Pointer(
+            self, if_true.type, self.assign(f"select {condition}, {if_true}, {if_false}")
+        )
 
     def minimum(self, a: Operand, b: Operand) -> Value:
         """`b` if either is NaN."""

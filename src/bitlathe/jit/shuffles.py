@@ -1,6 +1,6 @@
 """Rearranging several vectors at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bitlathe.jit.values import Value
 
@@ -27,6 +27,20 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
         pairs = list(zip(rows[: side // 2], rows[side // 2 :], strict=True))
         rows = [_zipped(a, b, side, first) for a, b in pairs for first in (0, side // 2)]
     return list(rows)
+
+
+def reduced(rows: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A lane for each of a power of two of rows: what `Builder.reduce` makes of it, bit for bit.
+
+    Every step halves all rows and packs two vectors into one, so it wastes no lanes.
+    """
+    half = rows[0].lanes
+    while half := half // 2:
+        pairs = zip(rows[::2], rows[1::2], strict=True) if len(rows) > 1 else [(rows[0], None)]
+        lanes = range(rows[0].lanes * min(len(rows), 2))
+        halves = [[lane for lane in lanes if lane & half == side] for side in (0, half)]
+        rows = [combine(*(a.shuffle(picks, b) for picks in halves)) for a, b in pairs]
+    return rows[0]
 
 
 def _zipped(a: Value, b: Value, side: int, first: int) -> Value:

@@ -38,6 +38,7 @@ class Functions(Protocol):
     acos: Unary
     atan2: Binary
     erf: Unary
+    gelu: Unary  # on CPUs only
     erfc: Unary
     erfinv: Unary
     erfcinv: Unary
@@ -127,7 +128,7 @@ FORMULAS: dict[str, Formula] = {
     **MODES,
     "identity": lambda f, x: x,
     "silu": lambda f, x: x * f.sigmoid(x),
-    "gelu": lambda f, x: 0.5 * x * (1.0 + f.erf(x * 0.7071067811865476)),
+    "gelu": lambda f, x: f.gelu(x),
     "gelu_tanh": lambda f, x: x * f.sigmoid(x * (1.5957691216057308 + 0.0713548162726 * (x * x))),
 }
 

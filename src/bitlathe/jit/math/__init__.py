@@ -5,7 +5,7 @@ no other lane. Infinities, NaN, signed zeros and subnormals are treated as C tre
 `scripts/fit_polynomials.py` derives the coefficients.
 """
 
-from bitlathe.jit.math.error_function import erf, erfc, erfcinv, erfinv
+from bitlathe.jit.math.error_function import erf, erfc, erfcinv, erfinv, gelu
 from bitlathe.jit.math.exponential import exp, expm1, sigmoid, tanh
 from bitlathe.jit.math.logarithm import log, log1p, pow
 from bitlathe.jit.math.pieces import sqrt
@@ -14,5 +14,6 @@ from bitlathe.jit.math.trigonometry import acos, asin, atan2, cos, sin
 
 __all__ = [
     "acos", "asin", "atan2", "ceil", "cos", "erf", "erfc", "erfcinv", "erfinv", "exp", "expm1",
-    "floor", "fmod", "log", "log1p", "pow", "round", "sigmoid", "sin", "sqrt", "tanh", "trunc",
+    "floor", "fmod", "gelu", "log", "log1p", "pow", "round", "sigmoid", "sin", "sqrt", "tanh",
+    "trunc",
 ]  # fmt: skip

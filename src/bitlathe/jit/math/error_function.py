@@ -1,8 +1,8 @@
-"""The error function, its complement, and their inverses."""
+"""The error function, its complement, their inverses, and GELU."""
 
 from math import inf
 
-from bitlathe.jit.math.exponential import LOG2_E, moderate_expm1, wide_exp2
+from bitlathe.jit.math.exponential import LOG2_E, moderate_expm1, quick_exp2, wide_exp2
 from bitlathe.jit.math.logarithm import log
 from bitlathe.jit.math.pieces import polynomial, sqrt, with_sign
 from bitlathe.jit.types import F32, F64
@@ -12,6 +12,7 @@ _ERF = (
     -0.12837921, -0.6366163, -0.10281658, 0.019330105, -0.00022060903, -0.0012386787,
     0.00037551898, -3.983518e-05,
 )  # fmt: skip
+_NORMAL_TAIL = (-1.1511219, -0.45904148, -0.053027727, 0.007823546, -0.0006893547, 2.386318e-05)
 _ERFC = (
     0.28208827705877043, 0.28225806431707023, 0.24512250243688516, 0.1859164280337673,
     0.053729039034347, 0.03811475609158209, -0.026238840113039043, -0.2851100586146558,
@@ -33,6 +34,14 @@ def erf(x: Value) -> Value:
     magnitude = v.minimum(4.0, abs(x))
     log_erfc = v.multiply_add(magnitude, polynomial(magnitude, _ERF), -magnitude)
     return with_sign(moderate_expm1(log_erfc), x)
+
+
+def gelu(x: Value) -> Value:
+    """`relu(x)` less `|x|` times the normal distribution's tail. Its error is under 3e-7."""
+    v = x.builder
+    magnitude = v.minimum(10.0, abs(x))
+    tail = quick_exp2(polynomial(magnitude, (-1.0, *_NORMAL_TAIL)), precision=23)
+    return v.multiply_add(-magnitude, tail, v.maximum(0.0, x))
 
 
 def erfc(x: Value) -> Value:

@@ -15,6 +15,11 @@ _EXP2 = (
     1.0, 0.693147180546148, 0.24022650695555336, 0.055504109407057634, 0.009618129219216039,
     0.0013333450906540159, 0.00015403415601873615, 1.5310009563654428e-05, 1.3263472829740973e-06,
 )  # fmt: skip
+# `(2**r - 1) / r`, by the bits to which it gives `2**r`.
+_EXP2_TO = {
+    18: (0.6931242, 0.24024095, 0.0559065, 0.009583034),
+    23: (0.693147, 0.24022247, 0.055507112, 0.009671293, 0.0013269403),
+}
 
 
 def _split(x: Value, bias: int) -> tuple[Value, Value]:
@@ -42,11 +47,12 @@ def exp(x: Value) -> Value:
     return x.builder.multiply_add(q, first, first) * second
 
 
-def moderate_exp(x: Value) -> Value:
-    """For `x` within +-87, or NaN."""
-    biased, q = _split(x, 127)
-    scale = _power_of_two(biased)
-    return x.builder.multiply_add(scale, q, scale)
+def quick_exp2(x: Value, precision: int, factor: float = 1.0) -> Value:
+    """`2**(factor * x)` for an exponent within +-126, or NaN. `precision` is 18 or 23 bits."""
+    v, rounder = x.builder, ROUNDER[F32] + 127
+    shifted = v.multiply_add(x, factor, rounder)
+    rest = v.multiply_add(x, factor, rounder - shifted)
+    return polynomial(rest, (1.0, *_EXP2_TO[precision])) * _power_of_two(shifted.view(I32))
 
 
 def moderate_expm1(x: Value) -> Value:

@@ -2,6 +2,7 @@
 
 An encoded row is its codes, padded with zeros to whole blocks, and then two floats for each
 segment: its scale, and the sum of its codes, which offsets and zero codes are multiplied by.
+Where there are no offsets, that sum is stored as the finished zero-point compensation.
 Weights with a low-rank term add the row's projection. Where one scale serves a whole rotated row,
 the rotated floats wait at the end until their largest is known.
 """
@@ -21,6 +22,7 @@ from bitlathe.jit.scratch import ALIGNMENT
 from bitlathe.jit.types import BF16, F32, I32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.fetching import fetch_ahead
 from bitlathe.kernels.cpu.products import Arithmetic
 from bitlathe.kernels.cpu.refinements import (
     BlockReader,
@@ -78,7 +80,12 @@ class EncodedRows:
 
 def read_blocks(row: Pointer, columns: Value) -> BlockReader:
     """Read a contiguous row of any float type, with zeros past its end."""
-    return lambda column: (row + column).load(BLOCK, count=columns - column).to(F32)
+
+    def read(column: Value) -> Value:
+        fetch_ahead(row + column, BLOCK)
+        return (row + column).load(BLOCK, count=columns - column).to(F32)
+
+    return read
 
 
 def encode_row(
@@ -225,10 +232,12 @@ def store_span(v: Builder, read: BlockReader, row: EncodedRows, first: Value, sc
         if arithmetic.needs_activation_sums:
             sums.value += codes.to(I32)
         stored = codes.to(arithmetic.product.activation)
+        fetch_ahead(row.codes(column), BLOCK)
         row.codes(column).store(stored if arithmetic.is_integer else stored * scale)
     if arithmetic.is_integer:
         for index, part in enumerate(sums.value.split(min(arithmetic.segment, BLOCK))):
             scale_and_sum = row.scale_and_sum(first + index * arithmetic.segment)
             scale_and_sum.store(scale)
             if arithmetic.needs_activation_sums:
-                (scale_and_sum + 1).store(v.reduce(part, add).to(F32))
+                factor = 1 if arithmetic.weights.offset else -arithmetic.bias_code
+                (scale_and_sum + 1).store((v.reduce(part, add) * factor).to(F32))

@@ -21,6 +21,7 @@ from bitlathe.jit.targets import Target
 from bitlathe.jit.types import TYPE_OF, U8, Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, row_stride
+from bitlathe.kernels.cpu.fetching import fetch_ahead
 from bitlathe.kernels.cpu.fused.evaluate import Row, evaluate
 from bitlathe.kernels.cpu.matmul import (
     BAND_ROWS,
@@ -38,6 +39,7 @@ from bitlathe.kernels.steps import WORTH_SHARING, Argument, Code, NativeCall, Sc
 
 _SHORTEST_STREAM = 32 << 10  # bytes; prefetching starts afresh with every run that a thread claims
 _ROWS_AHEAD = 8  # of the epilogue, whose lines are fetched while more tiles are multiplied
+_OWN_ROWS = 64  # fewer would not hide the time that a thread takes to fetch all the weights
 _PRIVATE_BYTES = 4 << 20  # of rows that a thread encodes for itself; longer ones get a lower band
 
 
@@ -154,7 +156,10 @@ class _Thread:
         self._share(self.rows, v.index(1), ceil_div(v.index(_SHORTEST_STREAM), stripe_bytes), True)
 
     def share_many_rows(self) -> None:
-        """Threads take runs of stripes; rows are cut finer only if stripes are too few."""
+        """Given enough rows, each thread has its own, which then stay in its cache between steps.
+
+        Otherwise threads take runs of stripes, and rows are cut finer only if stripes are too few.
+        """
         v, height, tallest = self.v, self.tile.rows, _HEAD.integer(self.v, "band")
         if not (self.kernel.is_encoded or self.kernel.by_bands):
             first, stop = v.share(self.rows)
@@ -164,6 +169,8 @@ class _Thread:
             v.barrier()
         wanted = ceil_div(v.threads, v.maximum(self.stripes * self.instances, 1))
         wanted = v.maximum(ceil_div(self.rows, tallest), wanted)
+        owners = v.maximum(v.minimum(v.threads, self.rows // _OWN_ROWS), 1)
+        wanted = ceil_div(wanted, owners) * owners
         band = v.minimum(ceil_div(self.rows, wanted * height) * height, tallest)
         self._share(band, ceil_div(self.rows, band), v.index(1), False)
 
@@ -253,7 +260,7 @@ class _Thread:
             out.write(first, values, count)
             for top, down in tops:  # no processor foresees steps of a whole row
                 if fetches and top.operand.step == 1:
-                    top.advanced((row + _ROWS_AHEAD) * down).prefetch(first, width)
+                    fetch_ahead(top.advanced((row + _ROWS_AHEAD) * down).at(first), width, 0)
 
         return put
 

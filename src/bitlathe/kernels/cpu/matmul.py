@@ -86,7 +86,6 @@ class Matmul:
         """Each tile of rows reads all columns of `operands`."""
         v, totals = self.v, self.scratch.view(self.arithmetic.total)
         for row, height in row_tiles(v, self.rows, tallest):
-            self._clear(totals, height)
             rows, columns = self._rows(row, height), self.activations.padded_columns
             multiply_tile(v, rows, operands, totals, v.index(0), columns)
             self._finish(totals, row, height)
@@ -106,8 +105,6 @@ class Matmul:
             self.weights.fill(staged, stop)
             for row, height in row_tiles(v, self.rows, *heights):
                 own = totals + row * outputs
-                with v.when(first.equals(0)):
-                    self._clear(own, height)
                 if unit and height in on_unit:
                     multiply_on_unit(
                         unit, self.activations.from_row(row), height, staged, own, stop
@@ -121,9 +118,6 @@ class Matmul:
     def _rows(self, first: Value, height: int) -> list[EncodedRows]:
         top = self.activations.from_row(first)
         return [top.from_row(row) for row in range(height)]
-
-    def _clear(self, totals: Pointer, height: int) -> None:
-        totals.store(self.v.constant(0, totals.type, height * self.tile.columns))
 
     def _finish(self, totals: Pointer, first: Value, height: int) -> None:
         outputs = self.tile.columns

@@ -22,7 +22,10 @@ def multiply_tile(
     first: Value,
     stop: Value,
 ) -> None:
-    """Add columns `first` to `stop` to `totals[row][output]`. `first` starts a span."""
+    """Add columns `first` to `stop` to `totals[row][output]`. `first` starts a span.
+
+    Column 0 overwrites the totals.
+    """
     arithmetic = rows[0].arithmetic
     segment, product = arithmetic.segment, arithmetic.product
     shape = len(rows), weights.vectors, weights.lanes
@@ -66,24 +69,32 @@ def flush(
     """Scale `sums[row][vector]` of the segment that starts at `column`, and add to the totals."""
     arithmetic, lanes, vectors = rows[0].arithmetic, weights.lanes, range(weights.vectors)
     scalings = [weights.scaling(column, vector) for vector in vectors if arithmetic.scales_segments]
+    # Clearing the totals first would queue behind the last tile's stores to the output.
+    zeros = v.zeros(totals.type, len(rows) * len(vectors) * lanes)
+    earlier = v.either(column.equals(0), zeros, totals)
     for index, row in enumerate(rows):
         scale_and_sum = row.scale_and_sum(column)
         scale, code_sum = scale_and_sum.load(), (scale_and_sum + 1).load()
         for vector in vectors:
-            place = totals + (index * weights.vectors + vector) * lanes
+            at, value = (index * len(vectors) + vector) * lanes, sums[index][vector]
+            total = (earlier + at).load(lanes)
             if not arithmetic.total.is_float:
-                lifted = code_sum.to(I32) * arithmetic.bias_code if arithmetic.bias_code else 0
-                place.store(place.load(lanes) + sums[index][vector] - lifted)
+                (totals + at).store(
+                    total + value + (code_sum.to(I32) if arithmetic.bias_code else 0)
+                )
                 continue
-            value = arithmetic.product.total(sums[index][vector])
+            value = arithmetic.product.total(value)
             if not arithmetic.is_integer:
-                place.store(place.load(lanes) + value)
+                (totals + at).store(total + value)
                 continue
-            if arithmetic.bias_code:  # exact: with byte activations every term is under 2**24
+            # This is exact: with byte activations every term is under 2**24.
+            if arithmetic.bias_code and arithmetic.weights.offset:
                 value = v.multiply_add(code_sum, -arithmetic.bias_code, value)
+            elif arithmetic.bias_code:
+                value += code_sum
             if arithmetic.scales_segments:
                 scaling = scalings[vector]
                 value *= scaling.scale
                 if scaling.offset is not None:
                     value = v.multiply_add(code_sum, scaling.offset, value)
-            place.store(v.multiply_add(value, scale, place.load(lanes)))
+            (totals + at).store(v.multiply_add(value, scale, total))

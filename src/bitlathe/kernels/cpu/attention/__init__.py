@@ -1,7 +1,7 @@
 """Scaled dot-product attention with grouped heads, over keys and values that lie in pages.
 
     operands   the argument block; finding a run's rows and pages
-    rows       one query, key or value, from floats to codes
+    rows       queries, keys and values, from floats to codes
     store      the kernel that writes keys and values into pages
     attend     the kernel that reads them: softmax a segment at a time, and sharing the work
     tile       its two products

@@ -12,6 +12,7 @@ query and the keys that it sees: not on its batch, the thread count, or how a pr
 """
 
 from dataclasses import dataclass
+from functools import partial
 from operator import add
 
 import torch
@@ -19,14 +20,15 @@ import torch
 from bitlathe.formats.pages import PAGE, QUERY_NORM, RUN, SEGMENT, STRIP, WEIGHT_NORM, HeadLayout
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.math import exp, tanh
-from bitlathe.jit.math.exponential import moderate_exp
+from bitlathe.jit.math.exponential import LOG2_E, quick_exp2
 from bitlathe.jit.sizes import ceil_div, round_up
 from bitlathe.jit.targets import Target
-from bitlathe.jit.types import F32, I32, I64, TYPE_OF
+from bitlathe.jit.types import F32, TYPE_OF
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.attention import rows as strips
 from bitlathe.kernels.cpu.attention.operands import Operands, Piece
 from bitlathe.kernels.cpu.attention.tile import Products, Tiling
+from bitlathe.kernels.cpu.fetching import fetch_ahead
 
 _HIDDEN = float("-inf")
 _NEGLIGIBLE = -30.0  # smaller weights change nothing, and their subnormal products are slow
@@ -99,8 +101,8 @@ class Attend:
             with v.when(first < stop):
                 work.load_queries()
             with v.loop(first, stop) as segment:
-                own = _either(segment.equals(first), scratch["folded"], scratch["latest"])
-                work.attend(segment, _either(is_split, partials(piece, segment), own))
+                own = v.either(segment.equals(first), scratch["folded"], scratch["latest"])
+                work.attend(segment, v.either(is_split, partials(piece, segment), own))
                 with v.when(segment > first):
                     work.fold(scratch["folded"], scratch["latest"])
             with v.when(~is_split):
@@ -132,12 +134,18 @@ class _Rows:
     def load_queries(self) -> None:
         v, layout, columns = self.v, self.layout, self.layout.key_columns
         order = 2 if layout.format.is_integer else None
-        with v.loop(self.count) as row:
-            query = strips.load_strips(self._row("query", row), layout.depth, columns)
-            query = strips.rotated(v, query, layout.rotation)
-            codes, scale = strips.encoded(v, query, order, QUERY_NORM, self.queries.type)
-            strips.store_strips(self.queries + row * columns, codes, columns)
-            (self.scratch["query_scales"] + row).store(scale * self.operands.real("scale"))
+
+        def read(top: Value, row: Value) -> list[Value]:
+            source = self._row("query", top + row)
+            self.piece.fetch_next_head("query", source, layout.depth, self.kernel.group)
+            fetch_ahead(self._row("out", top + row), layout.value_depth, 0)
+            query = strips.load_strips(source, layout.depth, columns)
+            return strips.rotated(v, query, layout.rotation)
+
+        with v.loop(0, self.count, STRIP) as top:
+            count, codes = v.minimum(self.count - top, STRIP), self.queries + top * columns
+            scales = strips.encode(partial(read, top), count, codes, columns, order, QUERY_NORM)
+            (self.scratch["query_scales"] + top).store(scales * self.operands.real("scale"))
 
     def attend(self, segment: Value, partials: Pointer) -> None:
         v, scratch, height, start = self.v, self.scratch, self.tiling.rows, segment * SEGMENT
@@ -168,7 +176,7 @@ class _Rows:
             both = [partials + row * self.kernel.partial_floats for partials in (earlier, later)]
             peaks, totals = (v.join([(x + (columns + n)).load() for x in both]) for n in (0, 1))
             peak = v.reduce(peaks, v.maximum)
-            shares = _weights_of(peaks, peak)
+            shares = self._weights_of(peaks, peak)
             with v.loop(0, columns, STRIP) as column:
                 old, new = ((x + column).load(STRIP) for x in both)
                 (both[0] + column).store(old * shares[0] + new * shares[1])
@@ -177,14 +185,14 @@ class _Rows:
     def finish(self, partials: Pointer) -> None:
         v, columns = self.v, self.layout.value_columns
         with v.loop(self.count) as row:
-            partial = partials + row * self.kernel.partial_floats
-            peak, total = ((partial + (columns + n)).load() for n in (0, 1))
+            own = partials + row * self.kernel.partial_floats
+            peak, total = ((own + (columns + n)).load() for n in (0, 1))
             if self.kernel.has_sinks:
                 sinks = v.pointer(self.operands["sinks"], TYPE_OF[self.kernel.dtype])
                 total += exp((sinks + self._head(row)).load().to(F32) - peak)
             # A query that sees no key gives zeros, as in torch.
             factor = v.select(total.equals(0.0), 0.0, 1.0 / total)
-            result = [strip * factor for strip in strips.load_strips(partial, columns, columns)]
+            result = [strip * factor for strip in strips.load_strips(own, columns, columns)]
             strips.store_strips(self._row("out", row), result, self.layout.value_depth)
 
     def _gather_scales(self, start: Value) -> None:
@@ -193,7 +201,9 @@ class _Rows:
         with v.loop(first & -PAGE, round_up(stop, PAGE), STRIP) as key:
             page, row = self.piece.page(start + key), key & (PAGE - 1)
             for name, scales in (("key", page.key_scales), ("value", page.value_scales)):
-                known = v.select(_is_inside(key, first, stop), (scales + row).load(STRIP), 0.0)
+                known = v.select(
+                    strips.is_inside(key, first, stop), (scales + row).load(STRIP), 0.0
+                )
                 (self.scratch[f"{name}_scales"] + key).store(known)
 
     def _adjust(self, row: Value, scores: Pointer, start: Value, left: Value, right: Value) -> None:
@@ -211,40 +221,54 @@ class _Rows:
         first, stop = self._within(start, *self._seen(row, row))
         for edge in ((left, first), (stop & -STRIP, round_up(right, STRIP))):
             with v.loop(*edge, STRIP) as key:
-                seen = v.select(_is_inside(key, first, stop), (scores + key).load(STRIP), _HIDDEN)
+                seen = v.select(
+                    strips.is_inside(key, first, stop), (scores + key).load(STRIP), _HIDDEN
+                )
                 (scores + key).store(seen)
 
     def _softmax(self, rows: Value, summaries: Pointer, left: Value, right: Value) -> None:
         """Leave the tile's weights, times the values' scales, and each row's peak and total.
 
-        Each pass ends in a slow sum across lanes, which the next needs. So a pass takes all rows
-        before the next one starts, and that wait is spent on the following row.
+        Each pass ends in sums across lanes, which are taken for all rows at once.
         """
-        v, pitch, scales = self.v, self.kernel.partial_floats, self.scratch["weight_scales"]
+        v, is_integer = self.v, self.layout.format.is_integer
+        most = 1 << (self.tiling.rows - 1).bit_length()
+        peaks, totals, squares = (v.stack(F32, most * STRIP) for _ in range(3))
         with v.loop(rows) as row:
-            scores, peaks = self._scores(row), v.variable(v.constant(_HIDDEN, F32, STRIP))
+            scores, peak = self._scores(row), v.variable(v.constant(_HIDDEN, F32, STRIP))
             with v.loop(left, right, STRIP) as key:
-                peaks.value = v.maximum((scores + key).load(STRIP), peaks.value)
-            (summaries + row * pitch).store(v.reduce(peaks.value, v.maximum))
+                peak.value = v.maximum((scores + key).load(STRIP), peak.value)
+            (peaks + row * STRIP).store(peak.value)
+        peaks.store(strips.across_lanes(peaks, rows, most, v.maximum))
         with v.loop(rows) as row:
-            scores, peak = self._scores(row), (summaries + row * pitch).load()
-            totals, squares = (v.variable(v.constant(0, F32, STRIP)) for _ in range(2))
+            scores, highest = self._scores(row), (peaks + row).load()
+            total, square = (v.variable(v.constant(0, F32, STRIP)) for _ in range(2))
             with v.loop(left, right, STRIP) as key:
-                weights = _weights_of((scores + key).load(STRIP), peak)
-                totals.value += weights
+                weights = self._weights_of((scores + key).load(STRIP), highest)
+                total.value += weights
                 weights *= (self.scratch["value_scales"] + key).load(STRIP)
-                squares.value = v.multiply_add(weights, weights, squares.value)
+                square.value = v.multiply_add(weights, weights, square.value)
                 (scores + key).store(weights)
-            (summaries + (row * pitch + 1)).store(v.reduce(totals.value, add))
-            norm = strips.scale_for(v.reduce(squares.value, add), WEIGHT_NORM)
-            (scales + row).store(norm if self.layout.format.is_integer else v.constant(1, F32))
-        if self.layout.format.is_integer:
-            with v.loop(rows) as row:
+            (totals + row * STRIP).store(total.value)
+            (squares + row * STRIP).store(square.value)
+        totals.store(strips.across_lanes(totals, rows, most, add))
+        scales = strips.scale_for(strips.across_lanes(squares, rows, most, add), WEIGHT_NORM)
+        self.scratch["weight_scales"].store(scales if is_integer else v.constant(1, F32, most))
+        (factors := v.stack(F32, most)).store(1.0 / scales)
+        with v.loop(rows) as row:
+            summary = v.join([(each + row).load() for each in (peaks, totals)])
+            (summaries + row * self.kernel.partial_floats).store(summary)
+            if is_integer:
                 scores, codes = self._scores(row), self.weights + row * SEGMENT
-                factor = 1.0 / (scales + row).load()
                 with v.loop(left, right, STRIP) as key:
-                    scaled = (scores + key).load(STRIP) * factor
+                    scaled = (scores + key).load(STRIP) * (factors + row).load()
                     (codes + key).store(strips.rounded(scaled, codes.type))
+
+    def _weights_of(self, scores: Value, peak: Value) -> Value:
+        """`e**(scores - peak)`, which is zero where the scores are hidden."""
+        v, precision = self.v, 18 if self.layout.format.is_integer else 23
+        exponents = scores - v.select(peak > _HIDDEN, peak, 0.0)
+        return v.select(exponents < _NEGLIGIBLE, 0.0, quick_exp2(exponents, precision, LOG2_E))
 
     def _scores(self, row: Value) -> Pointer:
         return self.scratch["scores"] + row * SEGMENT
@@ -266,21 +290,3 @@ class _Rows:
     def _row(self, name: str, row: Value, dtype: torch.dtype | None = None) -> Pointer:
         type = TYPE_OF[dtype or self.kernel.dtype]
         return self.piece.row(name, type, row // self.kernel.group, self._head(row))
-
-
-def _weights_of(scores: Value, peak: Value) -> Value:
-    """`e**(scores - peak)`, which is zero where the scores are hidden."""
-    v = scores.builder
-    exponents = scores - v.select(peak > _HIDDEN, peak, 0.0)
-    return v.select(exponents < _NEGLIGIBLE, 0.0, moderate_exp(exponents))
-
-
-def _is_inside(key: Value, first: Value, stop: Value) -> Value:
-    """For the strip of keys that starts at `key`."""
-    keys = key.builder.constant(list(range(STRIP)), I32) + key.to(I32)
-    return (keys >= first.to(I32)) & (keys < stop.to(I32))
-
-
-def _either(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
-    v = condition.builder
-    return v.pointer(v.select(condition, if_true.address, if_false.address).to(I64), if_true.type)

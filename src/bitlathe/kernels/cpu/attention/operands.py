@@ -8,6 +8,7 @@ from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import F32, I32, I64, TYPE_OF, U8, Type
 from bitlathe.jit.values import Index, Pointer, Value
+from bitlathe.kernels.cpu.fetching import fetch_ahead
 
 TENSORS = ("query", "key", "value", "mask", "out")
 ARGUMENTS = Arguments(
@@ -109,6 +110,10 @@ class Piece:
             offset = self.v.select(self._is_ragged, self._first_row * stride, offset)
         offset += head * operands[f"{name}_head"] + (number - sample * operands["tokens"]) * stride
         return self.v.pointer(operands[name], type) + offset
+
+    def fetch_next_head(self, name: str, row: Pointer, depth: int, heads: int = 1) -> None:
+        """A head's rows lie too far apart for the processor to foresee them."""
+        fetch_ahead(row, depth, self.operands[f"{name}_head"] * (heads * row.type.size))
 
     def page(self, position: Value) -> HeadPage:
         """The page that holds this position."""

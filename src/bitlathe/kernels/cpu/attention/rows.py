@@ -1,5 +1,6 @@
-"""One query, key or value as a list of strips, on its way from floats to codes."""
+"""Queries, keys and values as lists of strips, on their way from floats to codes."""
 
+from collections.abc import Callable
 from functools import reduce
 from operator import add
 
@@ -7,8 +8,10 @@ from bitlathe.formats.pages import STRIP, TINY
 from bitlathe.formats.rotation import Rotation
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.math import sqrt
-from bitlathe.jit.types import F32, Type
+from bitlathe.jit.shuffles import reduced
+from bitlathe.jit.types import F32, I32, Type
 from bitlathe.jit.values import Pointer, Value
+from bitlathe.kernels.cpu.fused.evaluate import larger
 from bitlathe.kernels.cpu.refinements import rotate, rotated_span
 
 
@@ -48,16 +51,52 @@ def rounded(strip: Value, type: Type) -> Value:
     return (strip.builder.nearest_integer(strip) if is_integer else strip).to(type)
 
 
-def encoded(
-    v: Builder, strips: list[Value], order: float | None, norm: float, type: Type
-) -> tuple[list[Value], Value]:
-    """The codes, which have that norm of that order, and their scale."""
+def across_lanes(
+    vectors: Pointer, count: Value, most: int, combine: Callable[[Value, Value], Value]
+) -> Value:
+    """Reduce each of `count` strips to a lane. The other lanes, up to `most`, repeat the last."""
+    places = (vectors.builder.minimum(count - 1, row) * STRIP for row in range(most))
+    return reduced([(vectors + place).load(STRIP) for place in places], combine)
+
+
+def encode(
+    read: Callable[[Value], list[Value]],
+    count: Value,
+    codes: Pointer,
+    columns: int,
+    order: float | None,
+    norm: float,
+) -> Value:
+    """Store `count` rows, at most a strip of them, as codes with that norm of that order.
+
+    Returns a strip of their scales. Taken together, rows share the sums across lanes, the root and
+    the division, which for one short row would be most of the work.
+    """
+    v = codes.builder
     if order is None:
-        return strips, v.constant(1, F32)
-    combine = add if order == 2 else v.maximum
-    squared = v.reduce(reduce(combine, [strip * strip for strip in strips]), combine)
-    if order != 2:  # a maximum passes over NaN, but the scale must carry it
-        squared += v.reduce(reduce(add, [strip * 0.0 for strip in strips]), add)
-    scale = scale_for(squared, norm)
-    factor = 1.0 / scale
-    return [rounded(strip * factor, type) for strip in strips], scale
+        with v.loop(count) as row:
+            store_strips(codes + row * columns, read(row), columns)
+        return v.constant(1, F32, STRIP)
+    floats, squares, factors = (v.stack(F32, STRIP * n) for n in (columns, STRIP, 1))
+    combine = add if order == 2 else larger
+    with v.loop(count) as row:
+        strips = read(row)
+        store_strips(floats + row * columns, strips, columns)
+        (squares + row * STRIP).store(reduce(combine, [strip * strip for strip in strips]))
+    scales = scale_for(across_lanes(squares, count, STRIP, combine), norm)
+    factors.store(1.0 / scales)
+    with v.loop(count) as row:
+        strips, factor = (
+            load_strips(floats + row * columns, columns, columns),
+            (factors + row).load(),
+        )
+        store_strips(
+            codes + row * columns, [rounded(x * factor, codes.type) for x in strips], columns
+        )
+    return scales
+
+
+def is_inside(first_lane: Value, first: Value, stop: Value) -> Value:
+    """Which lanes of a strip that counts on from `first_lane` are in that range."""
+    numbers = first.builder.constant(list(range(STRIP)), I32) + first_lane.to(I32)
+    return (numbers >= first.to(I32)) & (numbers < stop.to(I32))

@@ -71,7 +71,7 @@ class Frame:
         for axis in self.axes:
             total *= axis.boxes
         held = v.variable(v.index(-1))
-        with v.claim(total) as item:
+        with v.claim(total, by_share=True) as item:
             key, previous = item // stripes, held.value
             number, held.value = key // groups, key
             has_moved = (previous < 0) | number.differs(previous // groups)

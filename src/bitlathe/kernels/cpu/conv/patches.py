@@ -211,7 +211,7 @@ def _patch(window: Window, origin: Pointer) -> Pointer:
         with v.loop(0, length, lanes) as done:
             (patch + column + done).store((origin + offset + done).load(lanes))
         (patch + column + length).store(window.zeros(lanes))  # where that ran over
-    return v.pointer(v.select(scattered, patch.address, origin.address), window.type)
+    return v.either(scattered, patch, origin)
 
 
 def _encode_within(levels: CodeRange, patch: Pointer, row: EncodedRows) -> None:

@@ -71,7 +71,7 @@ class Window:
             self.fill(first, channels)
         corner = v.pointer(frame.addresses.x, self.type) + first
         corner += dot(piece.box.firsts, frame.pitches)
-        return v.pointer(v.select(is_needed, self.start.address, corner.address), self.type)
+        return v.either(is_needed, self.start, corner)
 
     def _copy_pixels(self, first: Value, channels: Value) -> None:
         frame, v, layout = self.frame, self.frame.v, self.frame.x_channels

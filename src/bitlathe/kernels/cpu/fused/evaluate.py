@@ -10,7 +10,6 @@ import torch
 from bitlathe.formats.qtypes import QINT8
 from bitlathe.jit import math
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.types import BOOL, F32, I32, I64, TYPE_OF, U8, Type
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.code_range import CodeRange
@@ -155,9 +154,9 @@ class Row:
         with v.loop(values.lanes if count is None else v.minimum(count, values.lanes)) as lane:
             (self._start + (lane + column) * self.step).store((staging + lane).load())
 
-    def prefetch(self, column: Value, lanes: int) -> None:
-        for offset in range(0, lanes, CACHE_LINE // self.operand.dtype.itemsize):
-            (self._start + (column + offset)).prefetch(level=2)
+    def at(self, column: Index) -> Pointer:
+        """In a contiguous row."""
+        return self._start + column
 
     @property
     def _start(self) -> Pointer:

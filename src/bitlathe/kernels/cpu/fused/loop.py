@@ -5,6 +5,7 @@ Each reduction is a pass along the row, which stays in cache, and a last pass wr
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import add
 
 import torch
@@ -16,6 +17,7 @@ from bitlathe.jit.types import F32, F64, U8
 from bitlathe.jit.values import Index, Value
 from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_blocks
 from bitlathe.kernels.cpu.decode import PackedMatrix
+from bitlathe.kernels.cpu.fetching import fetch_ahead
 from bitlathe.kernels.cpu.fused.evaluate import (
     Known,
     Row,
@@ -96,7 +98,7 @@ class FusedLoop:
         elif self.out.step == 0:
             out.write(0, passes.uniform[self.value])
         else:
-            passes.sweep(self.value, out.write)
+            passes.sweep(self.value, partial(passes.write, out))
 
     def _encode(self, passes: "_Passes", arithmetic: Arithmetic) -> None:
         v, length = passes.v, passes.stop
@@ -150,6 +152,14 @@ class _Passes:
         self._sweep(part.operands[0], gather, start, stop)
         return v.reduce(total.value, fold)
 
+    def write(self, out: Row, column: Value, values: Value, count: Value | None) -> None:
+        self._fetch(out, column)
+        out.write(column, values, count)
+
+    def _fetch(self, row: Row, column: Value) -> None:
+        if row.operand.step == 1 and not row.operand.counts:
+            fetch_ahead(row.at(column), self.lanes)
+
     def sweep(self, value: Expression, use: _Use) -> None:
         self._sweep(value, use, self.start, self.stop)
 
@@ -157,6 +167,8 @@ class _Passes:
         v, lanes = self.v, self.lanes
 
         def step(column: Value, count: Value | None) -> None:
+            for source in sorted(value.sources, key=lambda source: source.number):
+                self._fetch(self.rows[source.number], column)
             values = self._evaluate(value, dict(self.uniform), column, count)
             use(column, v.broadcast(values, lanes), count)
 
