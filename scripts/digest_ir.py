@@ -18,7 +18,7 @@ import torch
 import bitlathe as bl
 from bitlathe.bench.check import CASES
 from bitlathe.formats.routes import ROUTES
-from bitlathe.jit import host, launch, self_check
+from bitlathe.jit import compiler, host, launch, self_check
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.targets import TARGETS
 
@@ -68,7 +68,7 @@ def intercept_modules() -> list[Module]:
         modules.append(module)
         return dict.fromkeys(module.functions, 0)
 
-    Module.load = load
+    Module.load, compiler.fingerprint = load, lambda generators: None
     launch._entry_point = lambda runtime: lambda *arguments: None
     host.objection = self_check.objection = lambda target: None
     return modules

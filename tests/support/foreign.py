@@ -9,7 +9,7 @@ import sys
 from dataclasses import asdict, replace
 
 from bitlathe.bench.check import check
-from bitlathe.jit import host
+from bitlathe.jit import compiler, host
 from bitlathe.jit.compiler import Module
 from bitlathe.jit.targets import TARGETS
 from bitlathe.jit.targets.matrix_unit import MatrixUnit
@@ -37,6 +37,7 @@ def install(names):
     host.objection = lambda target: None if target.name in names else objection(target)
     host.best_target = lambda: native
     Module.generate = generate_foreign
+    compiler.fingerprint = lambda generators: None  # every kernel must come by here
     if emulated:
         emulation.install(emulated)
 

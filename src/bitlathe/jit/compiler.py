@@ -6,15 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+import torch
 
 from bitlathe.jit import cache as disk
 from bitlathe.jit import host
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.fingerprints import fingerprint
 from bitlathe.jit.settings import verbose
 from bitlathe.jit.targets import Target
 from bitlathe.jit.targets.portable import HOST_ARCHITECTURE
@@ -62,28 +64,20 @@ class Module:
             machine = _machine(self.target)
             return bytes(machine.emit_object(self._optimized(machine)))
 
+    @cached_property
+    def key(self) -> str:
+        return disk.key_for(_settings(self.target), self.ir)
+
     def load(self) -> dict[str, int]:
         """Each function's address, valid for the life of the process."""
-        if reason := host.objection(self.target) or self.target.permit():
-            raise RuntimeError(f"cannot run {self.target.name} code: {reason}")
-        settings = (llvmlite.__version__, _machine_settings(self.target), _TUNING, _SPEED_LEVEL)
-        key = disk.key_for(repr(settings), self.ir)
-        with _lock:
-            if key not in _loaded:
-                if reason := host.memory_objection():
-                    raise RuntimeError(f"cannot load {self.target.name} code: {reason}")
-                library = llvm.JITLibraryBuilder().add_object_img(self._cached_code(key))
-                for name in self.functions:
-                    library.export_symbol(name)
-                _loaded[key] = library.add_current_process().link(_linker(), key)
-            return {name: _loaded[key][name] for name in self.functions}
+        return _linked(self.target, self.functions, self.key, self._cached_code)
 
-    def _cached_code(self, key: str) -> bytes:
-        code = disk.read(key)
+    def _cached_code(self) -> bytes:
+        code = disk.read(self.key)
         if code is None:
             started = time.perf_counter()
             code = self.machine_code()
-            disk.write(key, code)
+            disk.write(self.key, code)
             if verbose():
                 took = f"{time.perf_counter() - started:.3f} s"
                 what = f"{', '.join(self.functions)} for {self.target.name}"
@@ -101,6 +95,44 @@ class Module:
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
         return module
+
+
+def addresses_of(target: Target, generators: Mapping[str, Generator]) -> dict[str, int]:
+    """As `Module.generate(...).load()`, but it generates nothing that an earlier process has.
+
+    Machine code is filed under its IR, so that it outlives changes to the source which leave that
+    IR alone. An *alias* leads there from the generators' fingerprint.
+    """
+    alias = fingerprint((target, dict(generators), _settings(target), str(torch.__version__)))
+    key = (disk.read(alias, "alias") or b"").decode() if alias else ""
+    if key and (code := disk.read(key)):
+        return _linked(target, tuple(generators), key, lambda: code)
+    module = Module.generate(target, generators)
+    addresses = module.load()
+    if alias:
+        disk.write(alias, module.key.encode(), "alias")
+    return addresses
+
+
+def _linked(
+    target: Target, functions: tuple[str, ...], key: str, code: Callable[[], bytes]
+) -> dict[str, int]:
+    if reason := host.objection(target) or target.permit():
+        raise RuntimeError(f"cannot run {target.name} code: {reason}")
+    with _lock:
+        if key not in _loaded:
+            if reason := host.memory_objection():
+                raise RuntimeError(f"cannot load {target.name} code: {reason}")
+            library = llvm.JITLibraryBuilder().add_object_img(code())
+            for name in functions:
+                library.export_symbol(name)
+            _loaded[key] = library.add_current_process().link(_linker(), key)
+        return {name: _loaded[key][name] for name in functions}
+
+
+def _settings(target: Target) -> str:
+    """All that machine code depends on besides its IR."""
+    return repr((llvmlite.__version__, _machine_settings(target), _TUNING, _SPEED_LEVEL))
 
 
 def _machine_settings(target: Target) -> tuple[str, str]:

@@ -14,7 +14,7 @@ import torch
 
 from bitlathe.jit import openmp
 from bitlathe.jit.builder import QUEUE_SLOTS, QUEUES, Builder
-from bitlathe.jit.compiler import Generator, Module
+from bitlathe.jit.compiler import Generator, addresses_of
 from bitlathe.jit.targets import Target
 from bitlathe.jit.targets.portable import PORTABLE
 from bitlathe.jit.types import I64, U8
@@ -66,7 +66,7 @@ class Program:
     @classmethod
     def compile(cls, target: Target, generators: Mapping[str, Generator]) -> "Program":
         """These generators' functions, in order, on one argument block."""
-        return cls.of(*Module.generate(target, generators).load().values())
+        return cls.of(*addresses_of(target, generators).values())
 
     def __call__(self, arguments: bytes, threads: int) -> None:
         self.run(self.steps, arguments, threads)
@@ -128,4 +128,4 @@ def _entry_point(runtime: openmp.Runtime | None) -> Callable[[bytes, bytes, int]
         generators["worker"] = partial(_generate_worker, runtime)
         generators["barrier"] = partial(_generate_barrier, runtime)
     signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
-    return signature(Module.generate(PORTABLE, generators).load()["launch"])
+    return signature(addresses_of(PORTABLE, generators)["launch"])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from bitlathe.dispatch import Choice
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
-from bitlathe.jit.compiler import Module
+from bitlathe.jit.compiler import Generator, Module, addresses_of
 from bitlathe.jit.launch import Program, team_size
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import TARGETS
@@ -40,14 +40,17 @@ class Code:
     target: str
     kernel: Kernel
 
+    @property
+    def generators(self) -> dict[str, Generator]:
+        return {type(self.kernel).__name__.strip("_"): self.kernel.generate}
+
     def module(self) -> Module:
-        name = type(self.kernel).__name__.strip("_")
-        return Module.generate(TARGETS[self.target], {name: self.kernel.generate})
+        return Module.generate(TARGETS[self.target], self.generators)
 
 
 @cache
 def address_of(code: Code) -> int:
-    (address,) = code.module().load().values()
+    (address,) = addresses_of(TARGETS[code.target], code.generators).values()
     return address
 
 

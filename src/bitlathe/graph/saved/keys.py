@@ -14,9 +14,9 @@ from bitlathe.dispatch.isa import limits, target_objection
 from bitlathe.graph.saved import UnsavableError
 from bitlathe.graph.specs import MODEL_LIBRARIES
 from bitlathe.jit.cache import key_for
+from bitlathe.jit.fingerprints import SOURCE_DIGEST
 from bitlathe.jit.targets import TARGETS
 
-_PACKAGE = Path(__file__).parents[2]
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
@@ -27,7 +27,7 @@ def key_of(classes: Iterable[type], *parts: Any) -> str:
     targets = limits(), [*map(target_objection, TARGETS.values())]
     attention = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.math_sdp_enabled()
     code = (line for name in _modules_behind(classes) for line in _code_of(name))
-    return key_for(repr((setting, targets, attention)), _own_code(), *code, _spelled(parts))
+    return key_for(repr((setting, targets, attention)), SOURCE_DIGEST, *code, _spelled(parts))
 
 
 @cache
@@ -36,11 +36,6 @@ def _installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-@cache
-def _own_code() -> str:
-    return repr([_version_of(path) for path in sorted(_PACKAGE.rglob("*.py"))])
 
 
 def _version_of(path: Path) -> tuple[str, int, int]:
@@ -65,7 +60,7 @@ def _modules_behind(classes: Iterable[type]) -> list[str]:
 def _code_of(name: str) -> Iterator[str]:
     """The file, and each function that it or its classes hold: any of them may be a patch."""
     module = sys.modules[name]
-    yield repr(_version_of(Path(module.__file__ or _PACKAGE)))
+    yield repr(module.__file__ and _version_of(Path(module.__file__)))
     values = list(vars(module).values())
     classes = (x for x in values if issubclass(type(x), type) and x.__module__ == name)
     for namespace in (vars(module), *map(vars, classes)):
@@ -93,7 +88,8 @@ def _spelled(value: Any, within: tuple[Any, ...] = ()) -> str:
     if kind in _PLAIN:
         return repr(value)
     if isinstance(value, tuple | list):
-        return f"({','.join([_spelled(item, within) for item in value])})"
+        items = [repr(x) if type(x) in _PLAIN else _spelled(x, within) for x in value]  # quicker
+        return f"({','.join(items)})"
     if isinstance(value, type | BuiltinFunctionType):
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, set | frozenset):
