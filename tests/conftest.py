@@ -13,6 +13,7 @@ from support import foreign
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["BITLATHE_PLAN_CACHE_MB"] = "0"  # so that no test depends on what another has traced
+os.environ["BITLATHE_WEIGHT_CACHE_MB"] = "0"
 if not torch.cuda.is_available():  # Triton reads this as it is imported, which torch may do first
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -73,6 +74,6 @@ def saving(monkeypatch, tmp_path):
     monkeypatch.setattr(traced, "trace", lambda *a: made.append(trace(*a)) or made[-1])
     monkeypatch.setenv("BITLATHE_PLAN_CACHE_MB", "10")
     monkeypatch.setenv("BITLATHE_CACHE_DIR", str(tmp_path))
-    for kernel in folder.glob("*.kernel"):
+    for kernel in (*folder.glob("*.kernel"), *folder.glob("*.alias")):
         (tmp_path / kernel.name).symlink_to(kernel)
     return made

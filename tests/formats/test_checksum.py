@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import bitlathe as bl
 from bitlathe.formats.canonical import deserialize
 from bitlathe.formats.checksum import checksum_of
+from bitlathe.kernels.problems.linear import ChecksumProblem
+from bitlathe.kernels.tables.repack import CHECKSUM
 
 
 def as_documented(data):
@@ -23,6 +25,14 @@ def test_it_is_the_documented_one_however_the_bytes_are_cut(sizes):
     data = torch.randint(256, [sum(sizes)], dtype=torch.uint8)
     chunks = data.split(sizes) if sizes else []
     assert checksum_of(chunks) == as_documented(data.numpy().tobytes())
+
+
+def test_the_generated_kernel_agrees(isa):
+    choice, kernel = CHECKSUM.choose(ChecksumProblem("cpu"))
+    assert choice.kernel == f"checksum.{isa}"
+    data = torch.randint(256, [1_000_003], dtype=torch.uint8)
+    for part in (data[:0], data[:4095], data[1:4097], data[3:]):
+        assert kernel(part) == checksum_of([part])
 
 
 def test_every_flipped_byte_of_a_weight_is_noticed():

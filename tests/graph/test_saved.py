@@ -13,6 +13,7 @@ from transformers import masking_utils
 import bitlathe as bl
 from bitlathe.dispatch import best_target
 from bitlathe.graph.saved import encoding, store
+from bitlathe.jit.quotas import PLANS
 from graph.test_transformers import bert
 from integrations.test_architectures import answer, tiny_model
 from support.plans import planned, thorough
@@ -31,7 +32,7 @@ def test_a_saved_graph_serves_other_weights_and_sizes(saving):
     assert error(planned(model, ids)[0], other(ids)[0]) < 1e-3
     assert len(saving) == 1
     assert bl.explain(fresh(first), TOKENS) == bl.explain(model, TOKENS)
-    assert 0 < store.used_bytes() < 50_000
+    assert 0 < PLANS.used_bytes() < 50_000
 
 
 def test_whatever_changes_the_graph_is_traced_anew(saving, monkeypatch, tmp_path):

@@ -51,7 +51,7 @@ def run(
         raise ValueError(f"the prompt has {length} tokens, which fills the context of {context}")
 
     receipt = key_of([], "generate", _whereabouts(model), repr(request))
-    is_saved = bool(store.most_bytes()) and store.read(receipt) is not None
+    is_saved = store.read(receipt) is not None
     if compiled or (compiled is None and is_saved):
         bl.compile(subject.model)
         if not is_saved:

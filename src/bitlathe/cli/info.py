@@ -13,7 +13,7 @@ from bitlathe.bench.check import Outcome
 from bitlathe.bench.check import check as short_suite
 from bitlathe.cli import options, output
 from bitlathe.dispatch.isa import target_objection
-from bitlathe.graph.saved import store
+from bitlathe.jit.quotas import PACKED_WEIGHTS, PLANS
 from bitlathe.jit.settings import cache_folder
 from bitlathe.jit.targets import TARGETS
 
@@ -31,7 +31,7 @@ def run(check: _Check = False, as_json: options.Json = False) -> None:
     objections = {name: target_objection(target) for name, target in TARGETS.items()}
     usable = [name for name, why in objections.items() if not why]
     facts = {**machine.describe(), "cache": str(cache_folder())}
-    facts["saved plans"] = f"{store.used_bytes() / 1e6:.1f} MB of {store.most_bytes() / 1e6:.0f}"
+    facts |= {"saved plans": str(PLANS), "packed weights": str(PACKED_WEIGHTS)}
     versions = {
         "bitlathe": bitlathe.__version__,
         "python": platform.python_version(),

@@ -10,6 +10,7 @@ from bitlathe.bench.calibration import CALIBRATION_TOKENS, written_batches
 from bitlathe.bench.data import DEFAULT_FILES, Data, Pictures, Sounds
 from bitlathe.bench.samples import Inputs
 from bitlathe.cli import output
+from bitlathe.compat.collector import collecting_rarely
 from bitlathe.integrations import pretrained
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
@@ -41,7 +42,7 @@ class Request:
         return self.recipe.scheme.weights if self.goal == Goal() else "mixed widths"
 
     def load(self, source: Source) -> Pretrained:
-        with output.step(f"Loading {source.name}"):
+        with output.step(f"Loading {source.name}"), collecting_rarely():
             return pretrained.load(source, self.dtype)
 
     def load_quantized(self, source: Source) -> Pretrained:

@@ -15,6 +15,7 @@ from bitlathe.compat import find, warn_of_missing
 
 _LOADER = "transformers.core_model_loading"
 FILE_OPENER = "transformers.modeling_utils:safe_open"
+STEP_FINDER = "transformers.modeling_utils:get_model_conversion_mapping"
 
 
 def mark_as_loaded(tensor: Tensor) -> None:

@@ -11,7 +11,7 @@ docs/checkpoints.md is the contract.
 import json
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
@@ -218,7 +218,9 @@ def deserialize(data: Tensor) -> tuple[Header, Coded]:
     return header, decoded(header, stream, arrays)
 
 
-def sections(data: Tensor) -> tuple[Header, Tensor, dict[str, Tensor]]:
+def sections(
+    data: Tensor, summed: Callable[[Tensor], int] = lambda data: checksum_of([data])
+) -> tuple[Header, Tensor, dict[str, Tensor]]:
     """Views of each row's codes, and of the arrays with a last axis for each number's bytes."""
     header, start = read_header(data)
     has_checksum = _read_prefix(data)[0] >= 2
@@ -231,7 +233,7 @@ def sections(data: Tensor) -> tuple[Header, Tensor, dict[str, Tensor]]:
     _, stream, *rest, checksum = data.split(sizes)
     if has_checksum:
         (expected,) = _CHECKSUM.unpack(bytes(checksum.tolist()))
-        if checksum_of([data[: -_CHECKSUM.size]]) != expected:
+        if summed(data[: -_CHECKSUM.size]) != expected:
             raise ValueError("the weight is damaged: it does not match its checksum")
     arrays = {
         name: section.view(*shape, dtype.itemsize)

@@ -42,8 +42,13 @@ def place(uses: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, Size], Size]
 
 @lru_cache(maxsize=4096)
 def _suits(size: Size, room: Size) -> bool:
-    """It surely fits, and fills a fair part."""
-    return all(sympy.expand(spare).is_nonnegative for spare in (room - size, 4 * size - room))
+    """It surely fits, and fills a fair part. Term by term, that takes no algebra to see."""
+    sizes, rooms = (sympy.sympify(x).as_coefficients_dict() for x in (size, room))
+    return sizes.keys() == rooms.keys() and all(
+        sizes[term] == rooms[term]
+        or (term.is_nonnegative and sizes[term] <= rooms[term] <= 4 * sizes[term])
+        for term in sizes
+    )
 
 
 class Arena:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from bitlathe.compat import warn_of_missing
+from bitlathe.compat.collector import collecting_rarely
 from bitlathe.compat.torch import (
     CAN_REPLACE_CALLS,
     call_eagerly,
@@ -25,8 +26,8 @@ from bitlathe.formats.names import look_up
 from bitlathe.graph import interrupts
 from bitlathe.graph.eager import eager_choice, reason_of
 from bitlathe.graph.ragged import promise_unread_padding
-from bitlathe.graph.saved import store
 from bitlathe.graph.specs import is_own_forward
+from bitlathe.jit.quotas import PLANS
 from bitlathe.models.pipelines import (
     called_parts,
     is_sentence_encoder,
@@ -78,6 +79,7 @@ _GRADIENTS = "gradients are on"
 _CALLED: ContextVar[nn.Module | None] = ContextVar("called", default=None)  # the innermost
 
 
+@collecting_rarely()
 def compile(
     model: Model, *, cache: str = "auto", speculate: bool = True, skip_padding: bool = False
 ) -> Model:
@@ -98,7 +100,7 @@ def compile(
     for name, value in (("speculate", speculate), ("skip_padding", skip_padding)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, not {value!r}")
-    store.most_bytes()  # a bad setting is refused here, and not taken for a failure to trace
+    PLANS.most_bytes()  # a bad setting is refused here, and not taken for a failure to trace
     if can_trace():
         for module in _entry_points(model):
             if not is_compiled(module):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitlathe.compat.collector import collecting_rarely
 from bitlathe.dispatch import RECORDING, best_target, record
 from bitlathe.dispatch.isa import limits
 from bitlathe.graph import arena, interrupts
@@ -62,7 +63,7 @@ class Planner:
         self, name: object, source: Callable[[], Graph | str], make: Callable[[Graph, Target], T]
     ) -> T | str:
         if (key := (name, limits())) not in self._made:
-            with interrupts.held():
+            with interrupts.held(), collecting_rarely():
                 self._made[key] = _tried(source, make)
         return self._made[key]  # type: ignore[no-any-return]
 
@@ -88,6 +89,7 @@ class Plan:
                 [node] if isinstance(node, Call) or node.late_sizes else steps_for(node)
             )
         work = [item for items in of_nodes.values() for item in items]
+        self.is_native = not any(isinstance(item, Call) for item in work)
         uses = [_buffers_in(item.slots if isinstance(item, Step) else item) for item in work]
         uses.append(_buffers_in(graph.results))
         buffers = dict.fromkeys(buffer for used in uses for buffer in used)

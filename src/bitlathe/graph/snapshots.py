@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bitlathe.compat.collector import collecting_rarely
 from bitlathe.compat.torch import dict_version
 from bitlathe.graph.specs import Flattener, ForeignError, functions_in
 from bitlathe.nn._weight import QuantizedWeight
@@ -20,6 +21,7 @@ _metadata = attrgetter("dtype", "shape", "is_cpu")
 class Snapshot:
     """A model's spec and weights. Snapshots of one `kind` can share their plans."""
 
+    @collecting_rarely()
     def __init__(self, model: nn.Module, registries: list[dict[str, Any]]) -> None:
         flattener = Flattener()
         self.objection: str | None = None  # to tracing it directly

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitlathe.compat.collector import collecting_rarely
 from bitlathe.compat.dynamo import FakeTensorMode, ShapeEnv, new_size
 from bitlathe.dispatch import Choice, record
 from bitlathe.graph.chance import without_chance
@@ -24,6 +25,7 @@ from bitlathe.graph.saved.keys import key_of
 from bitlathe.graph.sizes import Size, evaluator
 from bitlathe.graph.snapshots import Snapshot
 from bitlathe.graph.specs import Flattener, Spec, unflattened
+from bitlathe.jit.quotas import PLANS
 from bitlathe.kernels.axes import contiguous_strides
 
 _SAVED_VARIANTS = 4  # of one kind of call, for sizes on which the model takes different branches
@@ -50,6 +52,7 @@ class Traced:
     It reads the graph from disk if an earlier process has traced the same code on like inputs.
     """
 
+    @collecting_rarely()
     def __init__(self, model: Snapshot, inputs: Inputs, varying: set[int]) -> None:
         # Open sizes that are equal, and on the same axis, are taken to stay so.
         firsts: dict[Hashable, int] = {}
@@ -62,16 +65,17 @@ class Traced:
         self._open = list(firsts.values())
         self._tensors = len(model.weights) + len(inputs.tensors)
 
-        keys = self._keys(model, inputs)
-        for key in keys:
+        self.key = ""  # under which it is saved, if it is
+        for key in self._keys(model, inputs):
+            self.key = key
             if not self._read(key):
                 break
             if self.arguments(model.weights, inputs) is not None:
                 return
         graph, findings = self._trace(model, inputs)
         self._adopt(findings, Planner(lambda: graph))
-        if keys:
-            self._write(key, graph)
+        if self.key:
+            self._write(self.key, graph)
 
     def arguments(self, weights: Sequence[Tensor], inputs: Inputs) -> list[Any] | None:
         """None if it was not traced for these sizes."""
@@ -146,7 +150,7 @@ class Traced:
         return graph, _Findings(after, writes, mask, graph.conditions, graph.symbols)
 
     def _keys(self, model: Snapshot, inputs: Inputs) -> list[str]:
-        if not store.most_bytes():
+        if not PLANS.most_bytes():
             return []
         try:
             key = key_of(model.classes, model.kind, inputs.kind, self._fixed, self._leaders)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 from torch import nn
 
+from bitlathe.compat.collector import collecting_rarely
 from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.integrations import hub
 from bitlathe.integrations.importers import translator_for
@@ -44,6 +45,7 @@ def load(
     trust_remote_code: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Any: ...
+@collecting_rarely()
 def load(
     folder: Folder,
     model: nn.Module | None = None,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers.quantizers import auto, base
 from transformers.utils.versions import require_version
 
+from bitlathe.compat import find, replaced_in_this_thread
 from bitlathe.compat import transformers_loading as private
 from bitlathe.compat.accelerate import offloaded_value
 from bitlathe.formats.checksum import checksum_of
@@ -81,6 +83,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
     _loading: Loading | Reloading | None = None
     _conversion: _Conversion | None = None
     _begin_reloading: Any = None
+    needs_no_steps = False  # the checkpoint has only keys that the model has too
 
     def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
         """It is called with the caller's device map, and again once "auto" has been settled."""
@@ -104,6 +107,7 @@ class BitlatheQuantizer(_Quantizer):  # type: ignore[misc]
             require_safetensors(files, model.config.name_or_path)
             stored = stored_in(*map(Path, files))
             self._begin_reloading = partial(self._reload, model, stored, mesh)
+            self.needs_no_steps = stored.keys() <= model.state_dict().keys()
         else:
             self._loading = Loading(model, self.quantization_config._recipe)
             self._conversion = _Conversion(self._loading)
@@ -270,7 +274,7 @@ def save(model: Any, folder: Path) -> None:
 
 
 def load(folder: Path, config: dict[str, Any], options: LoadOptions) -> Any:
-    with loading_with(options):
+    with loading_with(options), _skipping_needless_steps():
         model, found = required_class(folder, config, options.trust_remote_code).from_pretrained(
             folder,
             dtype=options.dtype or "auto",
@@ -281,6 +285,19 @@ def load(folder: Path, config: dict[str, Any], options: LoadOptions) -> Any:
         )
     require_exact_fit(found)
     return model
+
+
+def _skipping_needless_steps() -> AbstractContextManager[None]:
+    """To look up how a model's keys are renamed, transformers compiles a thousand patterns."""
+    theirs = find(private.STEP_FINDER)
+
+    def steps_for(model: Any, *args: Any, **kwargs: Any) -> Any:
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, BitlatheQuantizer) and given.needs_no_steps:
+                return given.update_weight_conversions([])
+        return theirs(model, *args, **kwargs)
+
+    return replaced_in_this_thread(private.STEP_FINDER, steps_for, "loading takes longer")
 
 
 def save_architecture(model: Any, folder: Path) -> None:

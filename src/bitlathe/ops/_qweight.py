@@ -30,6 +30,7 @@ from bitlathe.formats.weights import FLOAT_DTYPES, Coded
 from bitlathe.kernels.problems.linear import LookupProblem, RepackProblem
 from bitlathe.kernels.tables.lookup import DEQUANTIZE
 from bitlathe.kernels.tables.repack import REPACK
+from bitlathe.ops._checksum import checksum
 from bitlathe.ops._memo import Memo
 from bitlathe.ops._operands import dense, is_observed, is_plain
 
@@ -141,7 +142,7 @@ class QWeight:
     def _from_canonical(cls, data: Tensor) -> "QWeight":
         if has_unsound_codes(read_header(data)[0].format) or is_observed() or not is_plain(data):
             return cls._from_coded(*deserialize(data))
-        header, stream, arrays = sections(data)
+        header, stream, arrays = sections(data, checksum)
         layout = Panels(header.format, header.shape)
         choice, repack = REPACK.choose(RepackProblem(header.format.number.bits, data.device.type))
         record(choice)

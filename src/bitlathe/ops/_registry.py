@@ -3,6 +3,7 @@
 An operator takes a weight as its packed buffer and its header in JSON.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -16,6 +17,8 @@ from bitlathe.ops._operands import readable
 from bitlathe.ops._qweight import QWeight
 
 _LIBRARY = torch.library.Library("bitlathe", "FRAGMENT")
+# torch asks `inspect` who registers an operator. Untold, it resolves every loaded module's path.
+vars(inspect).get("modulesbyfile", {})[__file__] = __name__
 
 
 def define(schema: str, run: Callable[..., object], fake: Callable[..., object]) -> Any:

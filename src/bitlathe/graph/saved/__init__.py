@@ -2,7 +2,7 @@
 
 keys       a digest of all that a trace depended on
 encoding   graphs as JSON
-store      the files, beside the kernel cache, and their size limit
+store      the files, beside the kernel cache
 """
 
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,7 +23,9 @@ from bitlathe.generation.decoder import SPARE, Architecture, Decoder, Feed, Pass
 from bitlathe.graph import interrupts
 from bitlathe.graph.eager import reason_of
 from bitlathe.graph.inputs import Inputs
+from bitlathe.graph.plan import Plan
 from bitlathe.graph.replay import Replay
+from bitlathe.graph.saved import store
 from bitlathe.graph.snapshots import Snapshot
 from bitlathe.graph.traced import Traced
 from bitlathe.integrations.generation import DeclinedError, require
@@ -225,10 +227,23 @@ class Decoders:
         graph = TracedPass(
             traced, Architecture(layout, source_layout, is_ragged, context), *findings
         )
-        drift = _drift(graph.decoder(snapshot.weights))
-        require(drift < _LARGEST_DRIFT, "a token's logits depend on the others in its pass")
-        graph.architecture.is_exact = drift == 0
+        graph.architecture.is_exact = _is_exact(graph, snapshot.weights)
         return graph
+
+
+def _is_exact(graph: TracedPass, weights: list[Tensor]) -> bool:
+    """Finding out takes four passes, so a good verdict is saved with the graph.
+
+    Not so if PyTorch runs a part of it, whose rounding may differ in the next process.
+    """
+    key = graph.traced.key and f"{graph.traced.key}-exact"
+    if key and store.read(key) is not None:
+        return True
+    drift = _drift(graph.decoder(weights))
+    require(drift < _LARGEST_DRIFT, "a token's logits depend on the others in its pass")
+    if key and drift == 0 and cast(Plan, graph.traced.plan()).is_native:
+        store.write(key, "")
+    return drift == 0
 
 
 def _drift(decoder: Decoder) -> float:

@@ -85,3 +85,14 @@ class RepackProblem:
 
 # (layout, contiguous bytes [..., rows, bytes of a row], the weight's buffer, which is still zeros)
 RepackKernel = Callable[[Panels, Tensor, Tensor], None]
+
+
+@dataclass(frozen=True)
+class ChecksumProblem:
+    device: str
+
+    def __str__(self) -> str:
+        return f"stored bytes, on {self.device}"
+
+
+ChecksumKernel = Callable[[Tensor], int]  # of flat, contiguous bytes

@@ -1,15 +1,21 @@
-"""The candidates for moving a checkpoint's codes into panels."""
+"""The candidates for reading a checkpoint: its checksums, and moving its codes into panels."""
 
 from functools import partial
 
 from torch import Tensor
 
 from bitlathe.dispatch import Candidate, Table
+from bitlathe.formats.checksum import checksum_of
 from bitlathe.formats.panels import Panels
 from bitlathe.formats.streams import from_stream
 from bitlathe.jit.targets import TARGETS
-from bitlathe.kernels.cpu import repack as generated
-from bitlathe.kernels.problems.linear import RepackKernel, RepackProblem
+from bitlathe.kernels.cpu import checksum, repack
+from bitlathe.kernels.problems.linear import (
+    ChecksumKernel,
+    ChecksumProblem,
+    RepackKernel,
+    RepackProblem,
+)
 from bitlathe.kernels.requirements import ON_CPU
 
 
@@ -18,9 +24,17 @@ def _reference(layout: Panels, stream: Tensor, buffer: Tensor) -> None:
 
 
 _CANDIDATES: list[Candidate[RepackProblem, RepackKernel]] = [
-    Candidate(f"repack.{name}", partial(generated.build, target), [ON_CPU], target)
+    Candidate(f"repack.{name}", partial(repack.build, target), [ON_CPU], target)
     for name, target in TARGETS.items()
 ]
 _CANDIDATES += [Candidate("repack.reference", lambda _: _reference)]
 
 REPACK = Table("repack", _CANDIDATES)
+
+_CHECKSUMS: list[Candidate[ChecksumProblem, ChecksumKernel]] = [
+    Candidate(f"checksum.{name}", partial(checksum.build, target), [ON_CPU], target)
+    for name, target in TARGETS.items()
+]
+_CHECKSUMS += [Candidate("checksum.reference", lambda _: lambda data: checksum_of([data]))]
+
+CHECKSUM = Table("checksum", _CHECKSUMS)

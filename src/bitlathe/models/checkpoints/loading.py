@@ -5,6 +5,8 @@
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -15,8 +17,9 @@ from bitlathe.compat.transformers_loading import unsaved_keys
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.names import dtype_name, look_up
 from bitlathe.formats.weights import FLOAT_DTYPES
+from bitlathe.models.checkpoints.packed_copies import PackedCopy
 from bitlathe.models.checkpoints.sharding import Sharding
-from bitlathe.models.checkpoints.tensor_files import Converted, Readable
+from bitlathe.models.checkpoints.tensor_files import Converted, Readable, Stored
 from bitlathe.models.convert import REASONS
 from bitlathe.models.recipe import default_skip, obstacle
 from bitlathe.models.sites import Site, find_sites
@@ -28,6 +31,7 @@ from bitlathe.nn._weight import (
     weight_from_bytes,
     weight_from_coded,
 )
+from bitlathe.ops._qweight import QWeight
 
 # The float type that loaded tensors get: one for all, or the one that each has in either place.
 Types = torch.dtype | Literal["model", "stored"]
@@ -46,10 +50,14 @@ class Reading:
             if stored[key].dtype == torch.uint8 and not obstacle(site)
         }
         self.plain = {key: data for key, data in stored.items() if key not in self.quantized}
+        self._headers: dict[str, Header] = {}
 
     def header(self, key: str) -> Header:
-        with trying_to("load", key):
-            return header_for(self.stored[key].mapped(), self.quantized[key].arrangement())
+        if key not in self._headers:
+            with trying_to("load", key):
+                arrangement = self.quantized[key].arrangement()
+                self._headers[key] = header_for(self.stored[key].mapped(), arrangement)
+        return self._headers[key]
 
     def unfilled(self) -> dict[str, Tensor]:
         """The model's tensors, buffers that are never saved included, that nothing stored fills."""
@@ -64,6 +72,9 @@ class Reading:
         """The weight, standing for `dtype` or else its stored type. None if it is to be divided."""
         data, arrangement = self.stored[key], self.quantized[key].arrangement()
         dtype = dtype or self.header(key).dtype
+        if device.type == "cpu" and key in self._shared:
+            qweight = QWeight(replace(self.header(key), dtype=dtype), self._shared[key])
+            return as_parameter(QuantizedWeight(qweight, arrangement))
         with trying_to("load", key):
             if self._sharding and self._sharding.divides(key):
                 self._sharding.take(key, data.mapped(), dtype)
@@ -73,6 +84,19 @@ class Reading:
             else:
                 weight = weight_from_bytes(data.mapped(), arrangement)
         return as_parameter(weight._converted(dtype, device))
+
+    @cached_property
+    def _shared(self) -> dict[str, Tensor]:
+        """The weights' packed bytes, if they can be mapped from the cache folder."""
+        in_files = {k: x for k in self.quantized if isinstance(x := self.stored[k], Stored)}
+        if self._sharding or len(in_files) < len(self.quantized):
+            return {}
+
+        def pack(key: str) -> Tensor:
+            with trying_to("load", key):
+                return QWeight._from_canonical(in_files[key].mapped())._buffer
+
+        return PackedCopy(in_files, {key: self.header(key) for key in in_files}).buffers(pack)
 
     def verify_plain(self) -> None:
         for data in self.plain.values():

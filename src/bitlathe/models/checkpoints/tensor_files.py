@@ -19,9 +19,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from bitlathe.formats.canonical import Header, serialize
-from bitlathe.formats.checksum import Checksum, bytes_of, checksum_of
+from bitlathe.formats.checksum import Checksum, bytes_of
 from bitlathe.formats.weights import Coded
 from bitlathe.models.checkpoints import checksums
+from bitlathe.ops._checksum import checksum
 
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {
@@ -77,7 +78,7 @@ class Stored(Entry):
         return aligned.view(self.dtype).view(self.shape)
 
     def verify(self) -> None:
-        if self.checksum is not None and self.checksum != checksum_of([self.mapped()]):
+        if self.checksum is not None and self.checksum != checksum(self.mapped()):
             raise ValueError(f"{self.file} is damaged: {self.name} does not match its checksum")
 
 
@@ -160,11 +161,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending]) -> None:
     with path.open("wb") as file:
         file.write(opening())
         for key in keys:
-            checksum = Checksum()
+            summed = Checksum()
             for chunk in tensors[key].chunks():
-                checksum.add(chunk)
+                summed.add(chunk)
                 file.write(bytes_of(chunk))
-            sums[key] = checksum.finish()
+            sums[key] = summed.finish()
         file.seek(0)
         file.write(opening())  # now with the checksums
         file.flush()
