@@ -1,7 +1,8 @@
 """diffusers' private names, each with a way round. Importing this does not import diffusers."""
 
+import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 from bitlathe.compat import find, warn_of_missing
@@ -35,3 +36,15 @@ def substitute_in_disk_groups(substitute: Callable[[Any], Any]) -> None:
             group.tensor_to_key = {tensor: key for key, tensor in group.key_to_tensor.items()}
 
     group_class.__init__ = initialize_and_substitute
+
+
+@cache
+def lora_scale_keyword(model_class: Any) -> str | None:
+    """The argument of `forward` whose "scale" diffusers' `apply_lora_scale` gives to all LoRAs.
+
+    Without it each scale is traced by itself.
+    """
+    forward = model_class.forward
+    if getattr(forward, "__globals__", {}).get("__name__") != "diffusers.utils.peft_utils":
+        return None
+    return inspect.getclosurevars(forward).nonlocals.get("kwargs_name")

@@ -1,5 +1,6 @@
 """What bitlathe knows of PEFT's insides, each with a way round. Importing this imports no PEFT."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import wraps
@@ -8,6 +9,11 @@ from typing import Any
 from bitlathe.compat import find, warn_of_missing
 
 LORA_LOADERS = "diffusers.loaders.peft"  # it imports the pipelines' loader too
+LORA_LAYERS = "peft.tuners.lora.layer"
+LORA_CLASSES = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")  # its classes that we know
+# Where a layer keeps which adapters are on, and their scales. Were one renamed, it would count as a
+# part of the model again, and changing it would trace another graph.
+SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
 
 Around = Callable[..., AbstractContextManager[object]]
 
@@ -44,6 +50,33 @@ def around_fusing(around: Around) -> None:
     """diffusers has a `fuse_lora` for a model, and one for a pipeline."""
     for path in (f"{LORA_LOADERS}:PeftAdapterMixin", "diffusers.loaders.lora_base:LoraBaseMixin"):
         _wrap(path, "fuse_lora", around, "a refused fuse_lora may leave an adapter's scale changed")
+
+
+def replace_lora_forwards(ours: Callable[..., Any]) -> tuple[type, ...]:
+    """`ours` is given PEFT's `forward` and then its arguments. Returns the classes."""
+    kinds = tuple(filter(None, (find(f"{LORA_LAYERS}:{name}") for name in LORA_CLASSES)))
+    if not kinds:
+        warn_of_missing(f"{LORA_LAYERS}:Linear")
+
+    def replacement(theirs: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(theirs)
+        def forward(layer: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+            return ours(theirs, layer, x, *args, **kwargs)
+
+        return forward
+
+    for kind in kinds:
+        kind.forward = replacement(kind.forward)
+    return kinds
+
+
+def chosen_copy(module: Any) -> Any:
+    """The module that a wrapper of `modules_to_save` now calls, or None for any other module."""
+    if type(module) is not getattr(sys.modules.get("peft.utils"), "ModulesToSaveWrapper", None):
+        return None
+    copies, names = module.modules_to_save, module.active_adapters
+    is_on = names and not module.disable_adapters and all(name in copies for name in names)
+    return copies[names[0]] if is_on else module.original_module
 
 
 def forget_adapters(model: Any) -> None:

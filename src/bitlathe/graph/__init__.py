@@ -8,6 +8,7 @@
     passes     fuse and prune the nodes, and pack the tokens of `ragged` batches
     lowering   turns operators into `nodes`; what has no kernel stays a call to PyTorch
     recorder   runs the model on fake tensors, and lists its operators over strided `views`
+    adapters   hands the scales of PEFT's LoRAs to either tracer as weights
 
 Importing this package imports no part of TorchDynamo.
 """

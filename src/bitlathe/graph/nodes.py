@@ -199,6 +199,24 @@ class MultiplyGroups(Node):
     ends: View
 
 
+@dataclass(frozen=True)
+class Adapters(Record):
+    """The LoRAs of one layer."""
+
+    downs: tuple[View, ...]
+    ups: tuple[View, ...]
+    scales: View
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Node):
+    """What their adapters add to one or several layers on the same rows. All views are dense."""
+
+    out: tuple[View, ...]  # `[rows, outputs]` of float32, for each layer
+    x: View  # `[rows, columns]`
+    layers: tuple[Adapters, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Convolve(Finishing):
     """The output is channels-last, so the rows are its pixels. The bias is in the epilogue."""

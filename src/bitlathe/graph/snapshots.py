@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bitlathe.compat.collector import collecting_rarely
 from bitlathe.compat.torch import dict_version
+from bitlathe.graph.adapters import UNTRACED, StandIns
 from bitlathe.graph.specs import Flattener, ForeignError, functions_in
 from bitlathe.nn._weight import QuantizedWeight
 
@@ -23,7 +24,8 @@ class Snapshot:
 
     @collecting_rarely()
     def __init__(self, model: nn.Module, registries: list[dict[str, Any]]) -> None:
-        flattener = Flattener()
+        self._stand_ins = StandIns()
+        flattener = Flattener(stand_in=self._stand_ins)
         self.objection: str | None = None  # to tracing it directly
         try:
             self.spec = flattener.spec_of(model)
@@ -33,6 +35,7 @@ class Snapshot:
         packed = [x for x in self.weights if isinstance(x, QuantizedWeight)]
         self._plain = [x for x in self.weights if not isinstance(x, QuantizedWeight)]
         self._modules = [x for x in flattener.holders if isinstance(x, nn.Module)]
+        self._modules += self._stand_ins.layers
         self.classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
         homes = dict.fromkeys([nn.functional, *(sys.modules[x.__module__] for x in self.classes)])
         owners = [*self.classes, *homes]
@@ -40,7 +43,8 @@ class Snapshot:
             functions = tuple(map(functions_in, [*map(vars, owners), *registries]))
         except ForeignError as error:
             self.objection, functions = str(error), ()
-        self._contents = _Contents([*flattener.holders, *packed, *owners, *registries])
+        holders = [*flattener.holders, *self._stand_ins.wrappers, *packed, *owners, *registries]
+        self._contents = _Contents(holders, self._stand_ins.layers)
         self._outside = self._outside_now()
         formats = tuple(
             (x.__tensor_flatten__()[1], x._packed.is_cpu)
@@ -51,8 +55,14 @@ class Snapshot:
         self.kind: Hashable = self.spec, self._outside, formats, functions
 
     def is_current(self) -> bool:
-        """Whether nothing has changed but, perhaps, the values within weights."""
-        return self._contents.are_unchanged() and self._outside_now() == self._outside
+        """Whether nothing has changed but, perhaps, the values within weights.
+
+        The scales of adapters are among those, and it brings them up to date.
+        """
+        if not (self._contents.are_unchanged() and self._outside_now() == self._outside):
+            return False
+        self._stand_ins.update_scales()
+        return True
 
     def _outside_now(self) -> tuple[Any, ...]:
         """What can change with no attribute changing, as by assigning to a tensor's `data`."""
@@ -70,25 +80,31 @@ class _Contents:
     A model's arithmetic leaves all these out of cache, so the usual check touches few of them.
     """
 
-    def __init__(self, holders: Sequence[Any]) -> None:
+    def __init__(self, holders: Sequence[Any], adapted: Sequence[nn.Module]) -> None:
+        """In the `adapted` layers, the attributes that switch adapters do not count."""
+        self._adapted = list(map(vars, adapted))
         containers = [x for x in holders if isinstance(x, dict | list | set)]
         containers += [vars(x) for x in holders if type(x) not in (dict, OrderedDict, list, set)]
         self._empty = [x for x in containers if not x]
         self._dicts = [x for x in containers if x and isinstance(x, dict)]
         others = (x for x in containers if x and not isinstance(x, dict))
         self._others = [x.values() if isinstance(x, Mapping) else x for x in others]  # of a class
-        self._versions = list(map(dict_version, self._dicts))
+        self._versions = self._versions_now()
         self._in_dicts, self._in_others = list(self._values()), list(chain(*self._others, _END))
 
     def are_unchanged(self) -> bool:
         if any(self._empty) or not all(map(is_, chain(*self._others, _END), self._in_others)):
             return False
-        versions = list(map(dict_version, self._dicts))
+        versions = self._versions_now()
         # Libraries set an attribute and then put it back.
         if versions != self._versions and not all(map(is_, self._values(), self._in_dicts)):
             return False
         self._versions = versions
         return True
 
+    def _versions_now(self) -> list[Any]:
+        return list(map(dict_version, chain(self._dicts, self._adapted)))
+
     def _values(self) -> Iterator[Any]:
-        return chain(*(x.values() for x in self._dicts), _END)
+        traced = (x for each in self._adapted for name, x in each.items() if name not in UNTRACED)
+        return chain(*(x.values() for x in self._dicts), traced, _END)

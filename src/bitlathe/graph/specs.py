@@ -7,7 +7,7 @@ That is only known of the code of a few libraries, so anything else is refused a
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
@@ -46,14 +46,17 @@ class Flattener:
     What it has met keeps its number, so a second `spec_of` tells what became of it.
     """
 
-    def __init__(self, *, with_integers: bool = False) -> None:
+    def __init__(
+        self, *, with_integers: bool = False, stand_in: Callable[[nn.Module], Any] | None = None
+    ) -> None:
         """Tensors and open sizes are leaves. If asked, so are the counts that objects keep.
 
         A bare integer never is: code asks `isinstance(x, int)` of those, which an open size fails.
+        `stand_in` gives what to take apart in place of each module.
         """
         self.leaves: list[Any] = []
         self.holders: list[Any] = []
-        self._with_integers = with_integers
+        self._with_integers, self._stand_in = with_integers, stand_in
         self._numbers: dict[int, int] = {}
         self._visited: set[int] = set()
 
@@ -62,6 +65,8 @@ class Flattener:
         return self._spec(value)
 
     def _spec(self, value: Any, *, is_field: bool = False) -> Spec:
+        if self._stand_in is not None and isinstance(value, nn.Module):
+            value = self._stand_in(value)
         kind = type(value)
         if kind is torch.SymInt or (kind is int and is_field and self._with_integers):
             self.leaves.append(value)

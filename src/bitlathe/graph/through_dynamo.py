@@ -11,6 +11,7 @@ from bitlathe.compat.dynamo import supervised
 from bitlathe.compat.torch import call_eagerly
 from bitlathe.dispatch import record
 from bitlathe.graph import interrupts
+from bitlathe.graph.adapters import ScalesForDynamo
 from bitlathe.graph.backend import backend
 from bitlathe.graph.eager import eager_choice, reason_of
 
@@ -31,7 +32,7 @@ class DynamoCall:
     """A frame that Dynamo fails on runs eagerly where it stands, so no part runs twice."""
 
     def __init__(self, module: nn.Module, most_graphs: int, *, generates: bool) -> None:
-        self._module = module
+        self._module, self._scales = module, ScalesForDynamo(module)
         self._hopeless: dict[CodeType, str] = {}
         # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
         own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
@@ -50,7 +51,8 @@ class DynamoCall:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         token = _FAILURES.set(failures := dict[CodeType, str]())
         try:
-            output = self._traced(self._module, *args, **kwargs)
+            with self._scales.during(kwargs):
+                output = self._traced(self._module, *args, **kwargs)
         finally:
             _FAILURES.reset(token)
         self._hopeless |= failures  # the model did not object, so the input was not to blame

@@ -14,6 +14,7 @@ _TRANSFORMERS_PIPELINE = "transformers.pipelines.base", "Pipeline"
 _TRANSFORMERS_MODEL = "transformers.modeling_utils", "PreTrainedModel"
 _DIFFUSERS_PIPELINE = "diffusers.pipelines.pipeline_utils", "DiffusionPipeline"
 _DIFFUSERS_MODEL = "diffusers.models.modeling_utils", "ModelMixin"
+_PEFT_MODEL = "peft.peft_model", "PeftModel"
 # The modules of sentence-transformers that mix no tokens, or only those that the mask lets through.
 _TOKENWISE = {"Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"}
 
@@ -50,6 +51,8 @@ def called_parts(model: Any) -> Iterator[nn.Module]:
     elif _is_a(model, _DIFFUSERS_PIPELINE):
         for component in _modules_of(model).values():
             yield from called_parts(component)
+    elif _is_a(model, _PEFT_MODEL):  # it only passes calls on, and minds which adapter is active
+        yield from called_parts(model.get_base_model())
     elif _is_autoencoder(model):  # pipelines call its `encode` and `decode`
         yield from (model.encoder, model.decoder)
     elif type(model).forward is nn.Module.forward:  # a list or a dictionary of models

@@ -7,6 +7,7 @@ from bitlathe.graph.lowering import (
     images,
     indexing,
     layers,
+    low_rank,
     norms,
     pointwise,
     products,
@@ -30,6 +31,7 @@ RULES: dict[str, Rule] = {
         norms,
         layers,
         products,
+        low_rank,
         images,
         convolutions,
     )

@@ -7,6 +7,7 @@ from bitlathe.graph.passes.codes import keep_codes
 from bitlathe.graph.passes.epilogues import fuse_epilogues, group_layers
 from bitlathe.graph.passes.heads import narrow_attention, share_heads
 from bitlathe.graph.passes.loops import fuse_pointwise, fuse_rows
+from bitlathe.graph.passes.low_rank import group_adapters
 from bitlathe.graph.passes.tidying import prune, share_results
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
@@ -16,6 +17,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     narrow_attention,
     fuse_pointwise,
     group_layers,
+    group_adapters,
     fuse_epilogues,
     fuse_rows,
     prune,

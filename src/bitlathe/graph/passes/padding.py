@@ -16,7 +16,7 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from bitlathe.graph.nodes import Attend, Graph, Linear, Loop, Multiply, Node, views_in
+from bitlathe.graph.nodes import Attend, Graph, Linear, Loop, LowRank, Multiply, Node, views_in
 from bitlathe.graph.sizes import Size, product, quotient
 from bitlathe.graph.views import COUNTER, Buffer, View
 from bitlathe.kernels.expressions import Expression, apply, constant, gather, load, where
@@ -115,6 +115,11 @@ class _Packer:
                 return None
             x = self._stored(node.x.arranged([1, 2])).inserted(0, 1)
             return self._packed_product(replace(node, x=x))
+        if isinstance(node, LowRank) and self._token_axes(node.x):
+            x = self._stored(node.x)
+            for out in node.out:
+                self._new_twin(out.buffer)
+            return replace(node, out=tuple(self._in_twin(out, (0,)) for out in node.out), x=x)
         if isinstance(node, Attend) and self._is_masked(node) and node.cache is None:
             rows = [x for x in (node.query, node.key, node.value) if x is not None]
             if all(x.buffer in self.twins and self._token_axes(x) for x in rows):
@@ -228,7 +233,7 @@ class _Packer:
             return self._is_masked(node)
         if isinstance(node, Multiply) and not isinstance(node.x.shape[2], int):
             return node.x.buffer in self._masked  # it sums over tokens
-        if isinstance(node, Linear | Multiply):
+        if isinstance(node, Linear | Multiply | LowRank):
             return all(x.offset == 0 or self._is_in_order(x) for x in stale)
         if not isinstance(node, Loop):
             return False

@@ -7,7 +7,7 @@ import torch
 
 from bitlathe.graph import nodes
 from bitlathe.graph.sizes import THREADS, size_of
-from bitlathe.graph.steps import attention, late, layers, loops
+from bitlathe.graph.steps import attention, late, layers, loops, low_rank
 from bitlathe.graph.views import View
 from bitlathe.kernels.steps import Scratch, Slot, Step
 
@@ -18,6 +18,7 @@ _STEPS: dict[type, Callable[..., list[Step]]] = {
     nodes.Linear: layers.linear_steps,
     nodes.Multiply: layers.multiply_steps,
     nodes.MultiplyGroups: layers.group_steps,
+    nodes.LowRank: low_rank.adapter_steps,
     nodes.Lookup: layers.lookup_steps,
     nodes.Attend: attention.attention_steps,
     nodes.Convolve: late.convolution_steps,

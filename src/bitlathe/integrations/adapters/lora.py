@@ -5,18 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitlathe.compat.peft import LORA_CLASSES
 from bitlathe.fit.updates import Update
 from bitlathe.formats.canonical import Header, require_sound
 from bitlathe.models.sites import Site, find_sites
 from bitlathe.nn._weight import QuantizedWeight, as_parameter
 from bitlathe.ops._qweight import QWeight
 
-_LAYERS = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")  # of `peft.tuners.lora.layer`
-
 
 def merged_parameters(lora: Any, layer: Any) -> dict[str, Tensor]:
     """New parameters for the layer under these adapters. `lora` is PEFT's module of layers."""
-    if type(layer) not in [getattr(lora, name) for name in _LAYERS]:
+    if type(layer) not in [getattr(lora, name) for name in LORA_CLASSES]:
         raise ValueError(
             f"it is a {type(layer).__module__}.{type(layer).__name__}, and only LoRA and DoRA on "
             "linear layers, embeddings and convolutions can be merged into quantized weights"

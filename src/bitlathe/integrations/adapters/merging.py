@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitlathe.compat.peft import forget_adapters
+from bitlathe.compat.peft import chosen_copy, forget_adapters
 from bitlathe.integrations.adapters.lora import merged_parameters
 from bitlathe.integrations.extras import require
 from bitlathe.integrations.libraries import TRANSFORMERS
@@ -98,13 +98,10 @@ def _unwrapping(peft: Any, holder: nn.Module, attribute: str, module: Any) -> _U
         return _Unwrapping(holder, attribute, module.base_model.model)
     if isinstance(module, peft.tuners.tuners_utils.BaseTuner):
         return _Unwrapping(holder, attribute, module.model)
-    if isinstance(module, peft.utils.ModulesToSaveWrapper):
-        copies = module.modules_to_save
-        active = (
-            [] if module.disable_adapters else [n for n in module.active_adapters if n in copies]
+    if (plain := chosen_copy(module)) is not None:
+        return _Unwrapping(
+            holder, attribute, plain, was_trained=plain is not module.original_module
         )
-        plain = copies[active[0]] if active else module.original_module
-        return _Unwrapping(holder, attribute, plain, was_trained=bool(active))
     if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
         parameters = merged_parameters(peft.tuners.lora.layer, module)
         return _Unwrapping(holder, attribute, module.get_base_layer(), parameters)

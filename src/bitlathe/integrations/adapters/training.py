@@ -8,6 +8,7 @@ from typing import Any
 from bitlathe.compat import peft as private
 from bitlathe.models.convert import dequantize, is_quantized
 from bitlathe.models.kinds import SWAPS
+from bitlathe.nn._lora import take_over_layers
 
 _TORCH_CLASSES = {ours: theirs for theirs, ours in SWAPS.items()}
 
@@ -37,3 +38,4 @@ def _with_float_copy(
 
 private.around_new_filters(_as_torch_layer)
 private.around_copies_to_train(_with_float_copy)
+take_over_layers()
