@@ -49,7 +49,7 @@ def network():
     return nn.Sequential(*layers).eval()
 
 
-@pytest.mark.filterwarnings("ignore:quantized weights stay")  # DoRA makes a Parameter of a view
+@pytest.mark.filterwarnings("error:quantized weights stay")
 @pytest.mark.parametrize(
     "scheme", [bl.Scheme(**EXACT), INT4, bl.Scheme("nf4", svd_rank=3, hadamard=True, **EXACT)]
 )
@@ -69,7 +69,6 @@ def test_embeddings_convolutions_and_linear_layers(scheme, options, tmp_path):
     assert same_state(bl.load(tmp_path, model=network()), merged)
 
 
-@pytest.mark.filterwarnings("ignore:quantized weights stay")
 def test_merged_weights_run_on_generated_kernels():
     model = adapted(bl.quantize(network(), "int4"), ["0", "1", "3"], use_dora=True)
     expected, outputs = model(TOKENS[None]), []

@@ -3,7 +3,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 import bitlathe as bl
-from tiny_models import TOKENS, causal_model, error, formats
+from support.plans import thorough
+from tiny_models import TOKENS, causal_model, error, formats, mlp, operators
 
 
 def adapted(base, **options):
@@ -46,6 +47,31 @@ def test_adapter_gradients_are_close_to_those_on_the_float_base(options):
 
     ours = gradient(adapted(bl.quantize(causal_model()), **options))
     assert error(ours, gradient(adapted(causal_model(), **options))) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dropout"),
+    [(torch.float32, 0.0), (torch.float32, 0.2), pytest.param(torch.bfloat16, 0.0, marks=thorough)],
+)
+def test_fused_layers_train_as_pefts_own_code_does(dtype, dropout):
+    options = {"init_lora_weights": False, "lora_dropout": dropout}
+    model = adapted(bl.quantize(mlp().to(dtype), bl.Scheme(matmul="dequantize")), **options)
+    model.add_adapter("second", LoraConfig(r=3, target_modules=["3"], **options))
+    model.base_model.set_adapter(["default", "second"])
+    x = torch.randn(5, 64, dtype=dtype, requires_grad=True)
+
+    def results():
+        torch.manual_seed(0)
+        y, learning = model.train()(x), [p for p in model.parameters() if p.requires_grad]
+        return y, *torch.autograd.grad(y.square().sum(), [x, *learning])
+
+    assert operators(results).count("low_rank") == 6
+    ours, seen = results(), []
+    for layer in model.base_model.model[::3]:
+        layer.base_layer.register_forward_hook(lambda *given: seen.append(given))
+    assert "low_rank" not in operators(results) and len(seen) == 2
+    for found, expected in zip(ours, results(), strict=True):
+        assert error(found, expected) < (1e-5 if dtype == torch.float32 else 0.02)
 
 
 def test_quantizing_afterwards_leaves_the_adapters_trainable():

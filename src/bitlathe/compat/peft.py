@@ -46,6 +46,20 @@ def around_copies_to_train(around: Around) -> None:
     _wrap("peft.utils:ModulesToSaveWrapper", "update", around, consequence)
 
 
+def substitute_in_weight_norms(substitute: Callable[[Any], Any]) -> None:
+    """Have DoRA take its norms of `substitute(weight)`."""
+    owner = find(path := "peft.tuners.lora.dora:DoraLinearLayer")
+    if (original := getattr(owner, "get_weight_norm", None)) is None:
+        warn_of_missing(f"{path}.get_weight_norm", "a DoRA may warn that weights stay frozen")
+        return
+
+    @wraps(original)
+    def get_weight_norm(layer: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(layer, substitute(weight), *args, **kwargs)
+
+    owner.get_weight_norm = get_weight_norm
+
+
 def around_fusing(around: Around) -> None:
     """diffusers has a `fuse_lora` for a model, and one for a pipeline."""
     for path in (f"{LORA_LOADERS}:PeftAdapterMixin", "diffusers.loaders.lora_base:LoraBaseMixin"):

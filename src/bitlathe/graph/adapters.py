@@ -88,7 +88,7 @@ class StandIns:
 class ScalesForDynamo:
     """Dynamo reads the model itself, so its layers hold their scales while any call runs."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self._model, self._lock, self._calls = model, threading.Lock(), 0
 
     @contextmanager

@@ -14,9 +14,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from bitlathe.compat import peft as private
-from bitlathe.compat.torch import has_global_forward_hooks, is_any_autocast_enabled
+from bitlathe.compat.torch import (
+    has_global_forward_hooks,
+    has_global_forward_pre_hooks,
+    is_any_autocast_enabled,
+)
+from bitlathe.nn._functions import AS_STORED, is_matrix
 from bitlathe.nn._layers import Linear
-from bitlathe.ops._low_rank import LOW_RANK_OP, add_low_rank, are_factors
+from bitlathe.ops._low_rank import LOW_RANK_OP, adapted_linear, add_low_rank, are_factors
 from bitlathe.ops._operands import is_observed
 
 IN_PLAN = "_in_plan"  # a layer's attribute: its `PlanInputs` while it runs in a plan, or else None
@@ -51,64 +56,67 @@ def _forward(
     inputs, is_bare = getattr(layer, IN_PLAN), not (args or kwargs)
     if inputs is not None and not torch.is_grad_enabled() and "adapter_names" not in kwargs:
         planned = _AllActive(layer, inputs)
-        if is_bare and _is_one_operator(planned, x):
-            return _planned(planned, x, inputs.scales)
+        if is_bare and (result := _as_one_operator(planned, x, inputs.scales)) is not None:
+            return result
         return theirs(planned, x, *args, **kwargs)
-    if is_bare and not is_dynamo_compiling() and (names := _fusable_adapters(layer, x)):
-        result: Tensor = layer.base_layer(x)
-        for name in names:
-            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-            dropped = (
-                x if _drops_nothing(layer, name) else layer.lora_dropout[name](x.to(down.dtype))
-            )
-            result = add_low_rank(result, dropped, down, up, layer.scaling[name])
+    if is_bare and not is_dynamo_compiling() and (result := _fused(layer, x)) is not None:
         return result
     return theirs(layer, x, *args, **kwargs)
 
 
-def _fusable_adapters(layer: Any, x: Any) -> list[str]:
-    """The active ones, or none if anything could tell that the base's result is overwritten."""
-    base = layer.base_layer
-    is_ours = type(base) is Linear and type(x) is Tensor and x.is_cpu and not x.is_nested
+def _fused(layer: Any, x: Any) -> Tensor | None:
+    """None unless the base is quantized, and nothing could tell that its result is overwritten."""
+    base = layer._modules["base_layer"]  # an attribute of a module takes a microsecond to find
+    is_ours = type(base) is Linear and type(x) is Tensor and x.is_cpu
+    is_ours = is_ours and x.layout == torch.strided and not x.is_nested
     if not is_ours or layer.disable_adapters or layer.merged:
-        return []
-    if has_hooks(base) or has_global_forward_hooks() or is_observed() or is_any_autocast_enabled():
-        return []
-    names = [name for name in layer.active_adapters if name in layer.r]
-    return names if all(_is_plain_pair(layer, name) for name in names) else []
+        return None
+    is_hooked = has_hooks(base) or has_global_forward_hooks() or has_global_forward_pre_hooks()
+    if is_hooked or is_observed() or is_any_autocast_enabled():
+        return None
+    pairs = {name: _factors(layer, name) for name in layer.active_adapters if name in layer.r}
+    weight, result = base._parameters.get("weight"), None
+    if not (all(pairs.values()) and is_matrix(weight, AS_STORED)):
+        return None
+    x = x.contiguous()
+    for name, (down, up) in pairs.items():
+        scale, keeps_all = layer.scaling[name], _drops_nothing(layer, name)
+        if result is None and keeps_all:
+            result = adapted_linear(x, weight._qweight, base.bias, down, up, scale)
+        else:
+            result = base(x) if result is None else result
+            kept = x if keeps_all else layer.lora_dropout[name](x.to(down.dtype))
+            result = add_low_rank(result, kept, down, up, scale)
+    return result
 
 
-def _is_plain_pair(layer: Any, name: str) -> bool:
-    """Whether the adapter is two matrices and nothing else."""
-    if name in layer.lora_variant or name not in layer.lora_A:
-        return False
-    return all(
-        type(part) is nn.Linear and part.bias is None and not has_hooks(part)
-        for part in (layer.lora_A[name], layer.lora_B[name])
-    )
+def _factors(layer: Any, name: str) -> tuple[Tensor, ...]:
+    """`down` and `up`, or nothing unless the adapter is just those two matrices."""
+    downs, ups = layer.lora_A._modules, layer.lora_B._modules
+    if name in layer.lora_variant or name not in downs:
+        return ()
+    parts = downs[name], ups[name]
+    is_plain = all(type(x) is nn.Linear and x.bias is None and not has_hooks(x) for x in parts)
+    return (parts[0].weight, parts[1].weight) if is_plain else ()
 
 
 def _drops_nothing(layer: Any, name: str) -> bool:
-    dropout = layer.lora_dropout[name]
+    dropout = layer.lora_dropout._modules.get(name)
     is_idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)
     return is_idle and not has_hooks(dropout)
 
 
-def _is_one_operator(layer: Any, x: Tensor) -> bool:
-    if not all(_is_plain_pair(layer, name) and _drops_nothing(layer, name) for name in layer.r):
-        return False
-    pairs = list(zip(*_factors(layer), strict=True))
-    fit = all(are_factors(*pair, layer.in_features, layer.out_features) for pair in pairs)
-    return fit and x.is_cpu and x.dtype != torch.float64
-
-
-def _factors(layer: Any) -> list[list[Tensor]]:
-    return [[parts[name].weight for name in layer.r] for parts in (layer.lora_A, layer.lora_B)]
-
-
-def _planned(layer: Any, x: Tensor, scales: Tensor) -> Tensor:
+def _as_one_operator(layer: Any, x: Tensor, scales: Tensor) -> Tensor | None:
+    """All adapters of a linear layer. None if any is more than two matrices that a kernel takes."""
+    pairs = [_factors(layer, name) if _drops_nothing(layer, name) else () for name in layer.r]
+    if not all(pairs) or not x.is_cpu or x.dtype == torch.float64:
+        return None
+    if not all(are_factors(down, up, layer.in_features, layer.out_features) for down, up in pairs):
+        return None
     result: Tensor = layer.base_layer(x)
-    change: Tensor = LOW_RANK_OP(x, *_factors(layer), scales)
+    change: Tensor = LOW_RANK_OP(
+        x, [pair[0] for pair in pairs], [pair[1] for pair in pairs], scales
+    )
     return (result + change).to(result.dtype)
 
 

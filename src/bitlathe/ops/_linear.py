@@ -85,21 +85,9 @@ class _Linear(LayerOperator):
         self, dy: Tensor, buffer: Tensor, description: str, shape: torch.Size, settings: None
     ) -> Tensor:
         dy = dy.contiguous()
-        if is_observed() or not is_plain(dy) or (dy.requires_grad and torch.is_grad_enabled()):
-            # A tracer or a second derivative has to follow the product.
+        if is_followed(dy):
             return self.in_float(dy, DEQUANTIZE_OP(buffer, description, dy.dtype).mT, None, None)
-        weight, rounded = weight_of(buffer, description), ROUNDS_GRADIENTS.get()
-        prepared = weight._prepared.recall(("backward", rounded), [dy])
-        if prepared is None:
-            route = rounding_route(*weight.shape[-2:]) if rounded else None
-            problem = GradientProblem(weight._header.format, dy.dtype, dy.device.type, route)
-            choice, kernel = LINEAR_BACKWARD.choose(problem)
-            prepared = choice, _bound(kernel, weight)
-            weight._prepared.keep(("backward", rounded), [dy], prepared)
-        (choice, call), layout, dx = prepared, weight._layout, dy.new_empty(shape)
-        record(choice)
-        call(dy, weight._buffer, None, dx, dy.numel() // (layout.matrices * layout.rows))
-        return dx
+        return linear_gradient(dy, weight_of(buffer, description), shape)
 
     def bias_gradient(self, dy: Tensor, description: str) -> Tensor:
         *stack, outputs, _ = header_of(description).shape
@@ -112,6 +100,25 @@ class _Linear(LayerOperator):
 
 _LINEAR = _Linear("linear")
 traced_linear = _LINEAR.traced
+
+
+def is_followed(dy: Tensor) -> bool:
+    """Whether a tracer or a second derivative has to follow the products with this gradient."""
+    return is_observed() or not is_plain(dy) or (dy.requires_grad and torch.is_grad_enabled())
+
+
+def linear_gradient(dy: Tensor, weight: QWeight, shape: torch.Size) -> Tensor:
+    """`dy @ weight`, for a plain `dy`."""
+    key = "backward", (rounded := ROUNDS_GRADIENTS.get())
+    if (prepared := weight._prepared.recall(key, [dy])) is None:
+        route = rounding_route(*weight.shape[-2:]) if rounded else None
+        problem = GradientProblem(weight._header.format, dy.dtype, dy.device.type, route)
+        choice, kernel = LINEAR_BACKWARD.choose(problem)
+        weight._prepared.keep(key, [dy], prepared := (choice, _bound(kernel, weight)))
+    (choice, call), layout, dx = prepared, weight._layout, dy.new_empty(*shape)
+    record(choice)
+    call(dy, weight._buffer, None, dx, dy.numel() // (layout.matrices * layout.rows))
+    return dx
 
 
 def _bound(kernel: LinearKernel, weight: QWeight) -> LinearCall:

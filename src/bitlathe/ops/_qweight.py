@@ -38,7 +38,7 @@ from bitlathe.ops._operands import dense, is_observed, is_plain
 class QWeight:
     """A quantized matrix `[outputs, inputs]`, or a stack of them. Make one with `from_float`."""
 
-    def __init__(self, header: Header, buffer: Tensor) -> None:
+    def __init__(self, header: Header, buffer: Tensor, _description: str = "") -> None:
         if not isinstance(header, Header):
             raise TypeError("make a QWeight with QWeight.from_float(weight, scheme)")
         layout = Panels(header.format, header.shape)
@@ -49,7 +49,7 @@ class QWeight:
                 f"contiguous bytes, not {dtype_name(buffer.dtype)} of shape {list(buffer.shape)}"
             )
         self._header = header
-        self._description = header.to_json()  # plain text, which a tracer can guard on
+        self._description = _description or header.to_json()  # text, which a tracer can guard on
         self._layout = layout
         self._buffer = buffer
         # Operators keep their prepared calls on this weight here.

@@ -41,7 +41,7 @@ def _kernels_for(description: str) -> Memo[Any]:
 
 def weight_of(buffer: Tensor, description: str) -> QWeight:
     """The weight that an operator was given, with the kernels that its like have prepared."""
-    weight = QWeight(header_of(description), readable("weight", buffer))
+    weight = QWeight(header_of(description), readable("weight", buffer), description)
     weight._prepared = _kernels_for(f"{description} {buffer.device}")
     return weight
 

@@ -23,7 +23,7 @@ from bitlathe.bench.suites import SCHEMES, Options
 from bitlathe.integrations.extras import require
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANK, BATCH, TOKENS, STEPS = 8, 2, 256, 8
+RANK, BATCH, TOKENS, STEPS = 8, 2, 256, 6
 _LEARNING_RATE = 2e-3
 
 
@@ -74,13 +74,15 @@ def run(options: Options) -> Iterator[Result]:
         raise ValueError(f"the train suite needs a causal language model; {title} is not one")
     text = token_ids(subject, None, BATCH * subject.at_most_context(TOKENS))[0]
     ids = text[: len(text) // BATCH * BATCH].view(BATCH, -1)
+    with options.step("Quantizing"):
+        quantized = {scheme: bl.quantize(subject.twin().model, scheme) for scheme in SCHEMES}
     bases = {
         "torch f32": subject.twin().model,
-        "torch bf16": copy.deepcopy(subject.model).bfloat16(),
-        **{f"bitlathe {scheme}": bl.quantize(subject.twin().model, scheme) for scheme in SCHEMES},
+        "torch bf16": subject.twin().model.bfloat16(),
+        **{f"bitlathe {scheme}": copy.deepcopy(base) for scheme, base in quantized.items()},
     }
     runs = {name: _Run.on(base, ids) for name, base in bases.items()}
-    rounding = _Run.on(bl.quantize(subject.twin().model, SCHEMES[0]), ids)
+    rounding = _Run.on(quantized[SCHEMES[0]], ids)
     runs[f"bitlathe {SCHEMES[0]}, rounded gradients"] = replace(rounding, rounds_gradients=True)
     with options.step(f"Training for {STEPS} steps, in turns"):
         peaks = {name: each.first_step() for name, each in runs.items()}
@@ -88,14 +90,14 @@ def run(options: Options) -> Iterator[Result]:
             for each in runs.values():
                 each.step()
 
-    shown = sorted({1, STEPS // 4, STEPS // 2, STEPS} - {0})
+    shown = sorted({1, *range(2, STEPS + 1, 2)})
     curves = {name: {f"loss_{n}": each.losses[n - 1] for n in shown} for name, each in runs.items()}
     times = {name: median(each.seconds) for name, each in runs.items()}
     work = f"{title}, rank {RANK}, a step on {BATCH} x {ids.shape[1]} tokens"
     yield against_first(work, SECONDS, times, curves)
     yield against_first("peak memory of tensors", MEGABYTES, peaks)
-    base = bl.quantize(subject.twin().model, SCHEMES[-1])
-    yield _afterwards(base, runs[f"bitlathe {SCHEMES[-1]}"], language.prompt(subject), options)
+    base, trained = quantized[SCHEMES[-1]], runs[f"bitlathe {SCHEMES[-1]}"]
+    yield _afterwards(base, trained, language.prompt(subject), options)
 
 
 def _afterwards(base: Any, trained: _Run, prompt: Tensor, options: Options) -> Result:
@@ -111,7 +113,7 @@ def _afterwards(base: Any, trained: _Run, prompt: Tensor, options: Options) -> R
         for name, model in models.items()
     }
     with options.step("Tracing and decoding"):
-        compiled = {name: bl.compile(model) for name, model in models.items()}
+        compiled = {name: bl.compile(model, speculate=False) for name, model in models.items()}
         rates = language.decode_rates(compiled, prompt, 5 * options.patience)
     return against_first(f"compiled decode at {SCHEMES[-1]}", TOKENS_PER_SECOND, rates, figures)
 

@@ -9,6 +9,7 @@ from bitlathe.compat import peft as private
 from bitlathe.models.convert import dequantize, is_quantized
 from bitlathe.models.kinds import SWAPS
 from bitlathe.nn._lora import take_over_layers
+from bitlathe.nn._weight import QuantizedWeight
 
 _TORCH_CLASSES = {ours: theirs for theirs, ours in SWAPS.items()}
 
@@ -36,6 +37,12 @@ def _with_float_copy(
     yield
 
 
+def _decoded(weight: Any) -> Any:
+    """To transpose a table, DoRA makes a trainable parameter of it, which would draw a warning."""
+    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+
+
 private.around_new_filters(_as_torch_layer)
 private.around_copies_to_train(_with_float_copy)
+private.substitute_in_weight_norms(_decoded)
 take_over_layers()

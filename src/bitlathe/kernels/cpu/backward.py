@@ -58,6 +58,7 @@ def build(target: Target, arithmetic: Arithmetic, problem: GradientProblem) -> L
     epilogue = load(Totals()) + where(is_first, constant(0.0, torch.float32), earlier)
     kernel = Linear(arithmetic, dtype, epilogue, Transposed(format), few_rows=False)
     needs_last_pass = format.is_refined or dtype != torch.float32
+    works_in_place = dtype == torch.float32 and not format.permuted
 
     def bind(layout: Panels) -> LinearCall:
         outputs, columns = layout.rows, layout.columns
@@ -87,7 +88,7 @@ def build(target: Target, arithmetic: Arithmetic, problem: GradientProblem) -> L
             return NativeCall(steps)
 
         def call(dy: Tensor, buffer: Tensor, _: Tensor | None, dx: Tensor, rows: int) -> None:
-            sums = torch.empty_like(dx, dtype=torch.float32) if needs_last_pass else dx
+            sums = dx if works_in_place else torch.empty_like(dx, dtype=torch.float32)
             parts = (dy.data_ptr() + top * dy.itemsize for top in tops)
             native(rows)(buffer.data_ptr(), sums.data_ptr(), dx.data_ptr(), *parts)
 

@@ -10,7 +10,7 @@ import torch
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.shuffles import transposed
-from bitlathe.jit.sizes import ceil_div, round_up
+from bitlathe.jit.sizes import CACHE_LINE, ceil_div, round_up
 from bitlathe.jit.types import F32, TYPE_OF, U8
 from bitlathe.jit.values import Pointer, Value, Variable
 from bitlathe.kernels.cpu.matmul import row_tiles
@@ -52,6 +52,11 @@ def _own_rows(v: Builder, rows: Value) -> tuple[Value, Value, Value]:
 def _tallest(v: Builder) -> int:
     """The rows of a tile, whose sums then take half of the registers or fewer."""
     return 4 if v.lanes() >= 16 else 2
+
+
+def _prefetch(start: Pointer, elements: int) -> None:
+    for offset in range(0, elements, CACHE_LINE // start.type.size):
+        (start + offset).prefetch(level=2)
 
 
 def _zeros(v: Builder, height: int) -> list[list[Variable]]:
@@ -101,6 +106,7 @@ def _dots(
         factors = [(each + column).load(lanes, count=count).to(F32) for each in directions]
         for row, line in zip(rows, sums, strict=True):
             inputs = (row + column).load(lanes, count=count).to(F32)
+            (row + (column + len(rows) * columns)).prefetch(level=2)  # for the next tile
             for factor, total in zip(factors, line, strict=True):
                 total.value = v.multiply_add(inputs, factor, total.value)
 
@@ -147,6 +153,7 @@ class Expand:
                         sums = self._sums(v, inputs, stage + at, layer + 3, terms)
                         for n, line in enumerate(sums):
                             place = out + ((row + n) * outputs + first + at)
+                            _prefetch(place + height * outputs, unit)
                             self._store(place, v.join([x.value for x in line]), length - at)
 
     def _stage(
