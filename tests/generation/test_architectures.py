@@ -120,6 +120,8 @@ def test_calls_that_transformers_serves(models, options, reason, monkeypatch):
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+LONG = {"rope_type": "longrope", "original_max_position_embeddings": 10, "rope_theta": 1e4}
+LONG |= {"factor": 4.0, "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 
 
@@ -127,7 +129,6 @@ HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        slow("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 8}, "."),
         slow("lfm2", HYBRID, "its cache has a"),
         slow("mamba", {}, "cache|attention"),
         slow("bloom", {}, "its attention is"),
@@ -135,6 +136,35 @@ HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 )
 def test_models_that_transformers_serves(kind, options, reason):
     same_generation(twins(causal_model(kind, **options)), TOKENS, declined=reason)
+
+
+@pytest.mark.parametrize("rope", [DYNAMIC, pytest.param(LONG, marks=thorough)], ids=str)
+def test_rotary_positions_are_served_until_they_change(rope, monkeypatch):
+    context = 10 if rope is DYNAMIC else 40
+    models = twins(causal_model(rope_parameters=rope.copy(), max_position_embeddings=context))
+    monkeypatch.setattr(models[0], "_compiled_call_impl", None)  # tracing its steps takes seconds
+    same_generation(models, TOKENS, 4)
+    same_generation(models, TOKENS, 8, declined="change past 10 tokens")
+    same_generation(models, TOKENS, 4, declined="change" if rope is DYNAMIC else None)
+    same_generation(models, TOKENS, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*stayed float")
+@pytest.mark.parametrize("kind", ["Llava", pytest.param("Gemma3", marks=thorough)])
+def test_our_loop_goes_on_after_a_picture(kind):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes["num_attention_heads"] = 4
+    text = {"vocab_size": 128, "num_key_value_heads": 2, "head_dim": 16, **sizes}
+    vision = {"image_size": 8, "patch_size": 4, **sizes}
+    ids = torch.tensor([[5, 100, 100, 100, 100, 6, 7], [0, 100, 100, 100, 100, 9, 8]])
+    inputs = {"pixel_values": torch.randn(2, 3, 8, 8), "attention_mask": (ids > 0).long()}
+    own = {"image_token_index": 100}
+    if kind == "Gemma3":
+        own["mm_tokens_per_image"], inputs["token_type_ids"] = 4, (ids == 100).long()
+    config = getattr(transformers, f"{kind}Config")(text_config=text, vision_config=vision, **own)
+    models = twins(getattr(transformers, f"{kind}ForConditionalGeneration")(config).eval())
+    same_generation(models, ids, **inputs)
+    same_generation(models, ids, num_beams=2, **inputs)
 
 
 @thorough

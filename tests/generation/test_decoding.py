@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.decoders import Fuse
-from tokenizers.models import WordLevel
+from tokenizers.models import BPE, WordLevel
 from tokenizers.pre_tokenizers import Split
+from transformers import StopStringCriteria
 
 import bitlathe as bl
 from bitlathe.generation import cache
 from bitlathe.graph import traced
+from bitlathe.integrations.generation.stop_strings import StopStrings
 from support.generation import DETAILS, Collector, native, same_caches, same_generation, twins
+from support.tiny_llama import byte_tokenizer
 from tiny_models import TOKENS, causal_model
 
 PADDED = torch.ones_like(TOKENS).index_put((torch.tensor(0), torch.arange(2)), torch.tensor(0))
@@ -153,6 +156,34 @@ def test_stop_strings(models):
     assert same_generation(models, TOKENS[:1], 12, **options)[0].sequences.shape[1] == 13
     with pytest.raises(ValueError, match="could not locate a tokenizer"):
         models[0].generate(TOKENS[:1], max_new_tokens=2, stop_strings="x")
+
+
+@pytest.mark.parametrize("falls_back_on_bytes", [False, True])
+def test_stop_strings_end_where_transformers_says(falls_back_on_bytes):
+    tokenizer = byte_tokenizer()
+    if falls_back_on_bytes:
+        pieces = [*(f"<0x{n:02X}>" for n in range(256)), *"▁abcdef", "ab", "▁a", "▁ab", "b▁"]
+        merges = [("a", "b"), ("▁", "a"), ("▁", "ab"), ("b", "▁")]
+        vocabulary = {piece: n for n, piece in enumerate(pieces)}
+        inner = Tokenizer(BPE(vocabulary, merges, byte_fallback=True))
+        inner.normalizer = normalizers.Replace(" ", "▁")
+        steps = [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+        inner.decoder = decoders.Sequence(steps)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+    ids = torch.tensor([tokenizer.encode("c ab a日本語本語本b \n\nab ac é")])
+    for strings in (["a"], [" a", "\n\n"], ["語本"], ["b ", "é"], ["本b \n"], [" "]):
+        ours, theirs = (
+            [bool(criterion(ids[:, :n], None)) for n in range(1, ids.shape[1] + 1)]
+            for criterion in (
+                kind(tokenizer, strings) for kind in (StopStrings, StopStringCriteria)
+            )
+        )
+        assert ours == theirs and any(ours), strings
 
 
 def test_threads_generate_at_once(models):

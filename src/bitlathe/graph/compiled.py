@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property, wraps
 from types import MethodType
@@ -76,6 +77,7 @@ class Library(Protocol):
 LIBRARIES: list[Library] = []
 _MOST_GRAPHS = 32  # for one model; any further kind of input runs eagerly
 _GRADIENTS = "gradients are on"
+_OBJECTION: ContextVar[str | None] = ContextVar("objection", default=None)
 _CALLED: ContextVar[nn.Module | None] = ContextVar("called", default=None)  # the innermost
 
 
@@ -137,6 +139,15 @@ def _entry_points(model: Any) -> Iterator[nn.Module]:
         yield from (inner for library in LIBRARIES for inner in library.entry_points(part))
 
 
+@contextmanager
+def without_plans(reason: str) -> Iterator[None]:
+    token = _OBJECTION.set(reason)
+    try:
+        yield
+    finally:
+        _OBJECTION.reset(token)
+
+
 def objection_to_plans() -> str | None:
     """A plan hides its operators from whatever follows or alters them."""
     if torch.is_grad_enabled():
@@ -145,7 +156,7 @@ def objection_to_plans() -> str | None:
         return "autocast is on"
     if is_observed() or has_global_forward_hooks() or has_global_forward_pre_hooks():
         return "a tracer, a transform or a global hook watches its operators"
-    return None
+    return _OBJECTION.get()
 
 
 class _CompiledCall:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from bitlathe.integrations.generation.stop_strings import BROKEN
 from bitlathe.serving.settings import Settings
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 _CONTEXT_TOKENS = 4  # a token's text can depend on those before it, as its leading space does
 _MOST_HELD_TOKENS = 8  # no character takes more, so by then the bytes are simply invalid
 
@@ -22,7 +22,7 @@ class Detokenizer:
         self._tokens.append(token)
         may_grow = len(self._tokens) - self._told < _MOST_HELD_TOKENS
         whole = self._decoded(self._tokens)
-        return "" if may_grow and whole.endswith(_UNFINISHED) else self._tell(whole)
+        return "" if may_grow and whole.endswith(BROKEN) else self._tell(whole)
 
     def rest(self) -> str:
         return self._tell(self._decoded(self._tokens))

@@ -57,7 +57,7 @@ class Writer:
         self._batch: Batch | None = None
         self.objection: str | None = None  # to batching this model
         try:
-            self._batch = Batch(ragged_decoder(self.model), pass_tokens=_PASS_TOKENS)
+            self._batch = Batch(ragged_decoder(self.model, self.context), pass_tokens=_PASS_TOKENS)
         except DeclinedError as declined:
             self.objection = str(declined)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,8 +30,9 @@ _LEFT_TO_TRANSFORMERS = (
 )
 _MODES = {"greedy_search", "sample", "assisted_generation", "beam_search", "beam_sample"}
 _KEYWORDS = {"cache", "use_cache", "logits_to_keep", "attention_mask", "position_ids", "input_ids"}
-_KEYWORDS |= {"encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
-_KEYWORDS |= {"decoder_position_ids", "input_features"}
+_SOURCE_KEYWORDS = {"encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
+_SOURCE_KEYWORDS |= {"decoder_position_ids", "input_features"}
+_UNUSUAL_STEPS = "the model prepares its steps in a way of its own"
 _OUTPUTS = {  # by whether it is beam search, and whether there is an encoder
     (False, False): outputs.GenerateDecoderOnlyOutput,
     (False, True): outputs.GenerateEncoderDecoderOutput,
@@ -46,6 +47,38 @@ def require_served(setting: Callable[[str], Any]) -> None:
     kind = setting("cache_implementation")
     require(kind in (None, "dynamic", "hybrid"), f"it asks for a {kind} cache")
     require(setting("use_cache") is not False, "it asks for no cache")
+
+
+def require_plain_steps(model: Any, ids: Tensor, keywords: dict[str, Any]) -> None:
+    """After the prompt, the model must be given its last token, its position and nothing else.
+
+    A model's own way of preparing a step may add inputs, as prompt tuning does.
+    """
+    try:
+        step = model.prepare_inputs_for_generation(
+            ids, next_sequence_length=1, is_first_iteration=False, **keywords
+        )
+    except Exception as error:  # if the input is to blame, transformers will say so
+        raise DeclinedError(_UNUSUAL_STEPS) from error
+    name = _unknown_input(model, step)
+    require(name is None, f"each step is given {name}")
+    ours, theirs = keywords.get("position_ids"), step.get("position_ids")
+    keeps_positions = ours is None or theirs is None or theirs[..., -1].equal(ours[..., -1])
+    keeps_cache = step.get("cache") is keywords.get("cache")
+    keeps_token = _tokens_in(step)[:, -1:].equal(ids[:, -1:])
+    require(keeps_positions and keeps_cache and keeps_token, _UNUSUAL_STEPS)
+
+
+def _unknown_input(model: Any, inputs: dict[str, Any]) -> str | None:
+    known = _KEYWORDS | _SOURCE_KEYWORDS if model.config.is_encoder_decoder else _KEYWORDS
+    given = (name for name, value in inputs.items() if value is not None and value is not False)
+    return next((name for name in given if name not in known), None)
+
+
+def _tokens_in(inputs: dict[str, Any]) -> Tensor:
+    tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    require(tokens is not None, _UNUSUAL_STEPS)
+    return cast(Tensor, tokens)
 
 
 @dataclass(frozen=True)
@@ -72,16 +105,18 @@ class Call:
         # A prompt of embeddings has no tokens, so zeros stand in for them.
         embeddings = None if has_encoder else keywords.get("inputs_embeds")
         tokens = ids if embeddings is None else ids.new_zeros(embeddings.shape[:2])
-        keywords.pop("inputs_embeds", None)
-        self._require_plain(tokens, config, keywords)
-        prompts, sources = self._inputs(tokens, config, keywords)
-        decoder, graph = self.decoders.open(self.options.format, sources.shape if sources else None)
-        caches = sources.caches(decoder, graph.hides_source_padding) if sources else None
         if embeddings is None:
+            keywords.pop("inputs_embeds", None)
+        self._require_plain(tokens, config, keywords)
+        self.decoders.require_steady(config.max_length + tokens.shape[1] - ids.shape[1])
+        prompts, sources = self._inputs(tokens, config, keywords)
+        logits = self._read_by_model(tokens, keywords)
+        decoder, graph = self.decoders.open(self.options.format, sources.shape if sources else None)
+        if logits is None:
+            caches = sources.caches(decoder, graph.hides_source_padding) if sources else None
             sequences = prompts.sequences(decoder, caches)
         else:
-            require(not self.has_users_cache, "it is given both embeddings and a cache")
-            prompts, sequences = prompts.embedded(self.model, embeddings, keywords, decoder)
+            prompts, sequences = prompts.already_read(logits, decoder)
         policy, is_watched = policy_of(config, logits_processor, stopping_criteria)
         is_returned = config.return_dict_in_generate or self.has_users_cache
         job: Sampling | BeamSearch
@@ -122,17 +157,24 @@ class Call:
         require(self.streamer is None or config.num_beams == 1, "it streams a beam search")
         require(ids.is_cpu and ids.dim() == 2 and ids.numel(), "its prompt is no tokens on the CPU")
         require(keywords.get("cache") is not None, "it has no cache")
-        # A model's own way of preparing a step may add inputs, as prompt tuning does.
-        prepared = self.model.prepare_inputs_for_generation(
-            ids, is_first_iteration=True, **keywords
-        )
-        for name, value in (keywords | prepared).items():
-            require(name in _KEYWORDS or value is None or value is False, f"it is given {name}")
-        tokens = prepared.get("decoder_input_ids", prepared.get("input_ids"))
-        is_same = (
-            tokens is not None and tokens.equal(ids) and prepared["cache"] is keywords["cache"]
-        )
-        require(is_same, "the model prepares its steps in a way of its own")
+        require_plain_steps(self.model, ids, keywords)
+
+    def _read_by_model(self, ids: Tensor, keywords: dict[str, Any]) -> Tensor | None:
+        """Our graph takes only tokens. A prompt with more, such as a picture, is read eagerly.
+
+        Returns its logits, or None if it is left to our graph.
+        """
+        model = self.model
+        first = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **keywords)
+        require(first.get("cache") is keywords["cache"], _UNUSUAL_STEPS)
+        if (name := _unknown_input(model, first)) is None:
+            require(_tokens_in(first).equal(ids), _UNUSUAL_STEPS)
+            return None
+        require(not model.config.is_encoder_decoder, f"it is given {name}")
+        require(not self.has_users_cache, f"it is given both {name} and a cache")
+        logits: Tensor = type(model).forward(model, **first, return_dict=True).logits
+        require(keywords["cache"].get_seq_length() == ids.shape[1], _UNUSUAL_STEPS)
+        return logits
 
     def _inputs(
         self, ids: Tensor, config: Any, keywords: dict[str, Any]

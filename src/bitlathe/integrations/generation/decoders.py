@@ -29,6 +29,7 @@ from bitlathe.graph.saved import store
 from bitlathe.graph.snapshots import Snapshot
 from bitlathe.graph.traced import Traced
 from bitlathe.integrations.generation import DeclinedError, require
+from bitlathe.integrations.generation.rotary import held_steady, steady_length
 from bitlathe.integrations.generation.stand_ins import IMPLEMENTATION, Layer, Tracing, Unknown
 
 _MOST_STATES = 8  # of one model, that each get a graph
@@ -92,7 +93,7 @@ class _Pass(nn.Module):
             keywords[f"{prefix}attention_mask"] = torch.ones_like(inputs.tokens)
         if picks := is_ragged and _takes(model, "logits_to_keep"):
             keywords["logits_to_keep"] = inputs.wanted
-        with tracing.active(), compat.attending_with(model, IMPLEMENTATION):
+        with tracing.active(), compat.attending_with(model, IMPLEMENTATION), held_steady(model):
             if source is not None:
                 keywords |= _source_keywords(keywords["cache"], source, inputs)
             logits = model(**keywords, use_cache=True, return_dict=True).logits
@@ -165,6 +166,7 @@ class Decoders:
         self.model: Any = model
         self._pass, self._lock = _Pass(model), threading.Lock()
         self._snapshot: Snapshot | None = None
+        self._steady_length: int | None = None
         self._by_state: dict[Hashable, dict[Hashable, TracedPass | str]] = {}
         self._graphs: dict[Hashable, TracedPass | str] = {}  # of the present state, or why none
 
@@ -175,6 +177,7 @@ class Decoders:
                 registries = compat.registries()
                 require(registries is not None, "transformers' registries are out of reach")
                 self._snapshot = Snapshot(self._pass, registries or [])
+                self._steady_length = steady_length(self.model)
                 if len(self._by_state) < _MOST_STATES or self._snapshot.kind in self._by_state:
                     self._graphs = self._by_state.setdefault(self._snapshot.kind, {})
                 else:
@@ -183,6 +186,11 @@ class Decoders:
         for reason in (snapshot.objection, *graphs):
             require(not isinstance(reason, str), str(reason))
         return snapshot
+
+    def require_steady(self, tokens: int) -> None:
+        """Of the model as `require_traceable` last saw it."""
+        most = self._steady_length
+        require(most is None or tokens <= most, f"its rotary positions change past {most} tokens")
 
     def open(self, format: str, source: SourceShape | None = None) -> tuple[Decoder, TracedPass]:
         snapshot, key = self.require_traceable(), (format, source, torch.get_default_dtype())

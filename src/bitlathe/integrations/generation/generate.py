@@ -5,6 +5,7 @@ loop declines, the call starts again without it. Nothing but the one model is ch
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from copy import copy
 from functools import update_wrapper
@@ -20,15 +21,20 @@ from bitlathe.compat import transformers as compat
 from bitlathe.dispatch import Choice, best_target, record
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.generation.decoder import Decoder
-from bitlathe.graph.compiled import GenerationOptions, objection_to_plans
-from bitlathe.integrations.generation import CACHE_KEYWORDS, DeclinedError, require
-from bitlathe.integrations.generation.call import Call, require_served
+from bitlathe.graph.compiled import GenerationOptions, objection_to_plans, without_plans
+from bitlathe.integrations.generation import (
+    CACHE_KEYWORDS,
+    DeclinedError,
+    RightPaddingError,
+    require,
+)
+from bitlathe.integrations.generation.call import Call, require_plain_steps, require_served
 from bitlathe.integrations.generation.decoders import Decoders, takes_positions
-from bitlathe.integrations.generation.settings import stop_string_criterion
+from bitlathe.integrations.generation.stop_strings import StopStrings
 
 _KERNEL = "generate.native"
 _CALL: ContextVar[Call] = ContextVar("call")
-# The tensors that we know. With any other, as with a picture, an encoder would run for nothing.
+# The tensors that we know. Any other, such as a picture, may bear only on the prompt.
 _TENSORS = {"inputs", "input_ids", "input_features", "attention_mask", "position_ids"}
 _TENSORS |= {"decoder_input_ids", "decoder_attention_mask", "prompt_ids", "inputs_embeds"}
 _TENSORS |= {"eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"}
@@ -54,9 +60,10 @@ class Generate:
             require(len(named) == len(args) and not named.keys() & kwargs, "it is called wrongly")
             return self._ours(named | kwargs)
         except DeclinedError as declined:
-            reasons = {_KERNEL: str(declined)}
-        record(Choice("generate", "transformers", REFERENCE, "the token loop", reasons))
-        return self._theirs(*args, **kwargs)
+            reason, is_eager = str(declined), isinstance(declined, RightPaddingError)
+        record(Choice("generate", "transformers", REFERENCE, "the token loop", {_KERNEL: reason}))
+        with without_plans(reason) if is_eager else nullcontext():
+            return self._theirs(*args, **kwargs)
 
     def _ours(self, keywords: dict[str, Any]) -> Any:
         model = self.model
@@ -76,9 +83,10 @@ class Generate:
         if (strings := setting("stop_strings")) is not None:
             require(tokenizer is not None, "its stop strings come without a tokenizer")
             strings = (strings,) if isinstance(strings, str) else tuple(strings)
+            require(strings and all(strings), "a stop string is empty")
             criteria = transformers.StoppingCriteriaList(keywords.get("stopping_criteria") or ())
             if not any(type(each) is transformers.StopStringCriteria for each in criteria):
-                criteria.append(stop_string_criterion(tokenizer, len(tokenizer), strings))
+                criteria.append(StopStrings(tokenizer, strings))
             keywords |= {"stop_strings": None, "stopping_criteria": criteria}
         if "encoder_outputs" in keywords:  # it is repeated for the beams in place, and so only once
             keywords["encoder_outputs"] = copy(keywords["encoder_outputs"])
@@ -107,8 +115,11 @@ class Generate:
         require(not keywords.get("synced_gpus"), "it keeps in step with other processes")
         own = compat.own_decoding_step(self.model)
         require(own is None, f"the model has its own {own}")
-        for name, value in keywords.items():
-            require(name in _TENSORS or not isinstance(value, Tensor), f"it is given {name}")
+        others = {n: x for n, x in keywords.items() if isinstance(x, Tensor) and n not in _TENSORS}
+        if others:  # to decline later would be to encode a picture for nothing
+            require(not self.model.config.is_encoder_decoder, f"it is given {min(others)}")
+            ids = torch.zeros(1, 2, dtype=torch.long)
+            require_plain_steps(self.model, ids, {"use_cache": True, **others})
 
 
 def _loop(model: Any, input_ids: Tensor, **keywords: Any) -> Any:
@@ -119,13 +130,15 @@ def _loop(model: Any, input_ids: Tensor, **keywords: Any) -> Any:
     return output
 
 
-def ragged_decoder(model: Any) -> Decoder:
-    """For a batch that sequences of any lengths may join."""
+def ragged_decoder(model: Any, context: int) -> Decoder:
+    """For a batch that sequences of any lengths up to `context` may join."""
     if not isinstance(generate := vars(model).get("generate"), Generate):
         raise DeclinedError("it is not compiled")
     require(not model.config.is_encoder_decoder, "it has an encoder")
     require(takes_positions(model), "it takes no positions")
     generate.require_known({})
+    generate.decoders.require_traceable()
+    generate.decoders.require_steady(context)
     return generate.decoders.open(generate.options.format)[0]
 
 

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from bitlathe.generation.cache import KVCache
 from bitlathe.generation.decoder import Decoder
 from bitlathe.generation.sequence import Sequence
-from bitlathe.integrations.generation import require
+from bitlathe.integrations.generation import RightPaddingError, require
 from bitlathe.integrations.generation.decoders import SourceShape, new_cache
 
 
@@ -85,7 +85,8 @@ class Prompts:
         require(past < columns and ids.shape[1] in (columns, columns - past), "no token is new")
         is_real = torch.ones(len(ids), columns, dtype=torch.bool) if mask is None else mask.bool()
         require(is_real.shape == (len(ids), columns), "its mask has another shape")
-        require(is_real[:, -1].all(), "its prompts are padded on the right")
+        if not is_real[:, -1].all():
+            raise RightPaddingError("its prompts are padded on the right")
         if positions is not None:
             require(positions.dim() == 2, "its positions have several axes")
             require(((positions == is_real.cumsum(1) - 1) | ~is_real).all(), "it skips positions")
@@ -110,15 +111,12 @@ class Prompts:
             self._restore(row, sequence.cache)
         return sequences
 
-    def embedded(
-        self, model: Any, embeddings: Tensor, keywords: dict[str, Any], decoder: Decoder
-    ) -> tuple["Prompts", list[Sequence]]:
-        """Our graph takes only tokens, so the model reads these eagerly and we go on."""
-        output = type(model).forward(model, inputs_embeds=embeddings, **keywords)
+    def already_read(self, logits: Tensor, decoder: Decoder) -> tuple["Prompts", list[Sequence]]:
+        """For prompts that the model itself has read into `cache`, and these logits it gave."""
         read = replace(self, past=self.ids.shape[1])
         sequences = read.sequences(decoder, None)
-        for sequence, logits in zip(sequences, output.logits[:, -1:].float().numpy(), strict=True):
-            sequence.receive([], logits)
+        for sequence, last in zip(sequences, logits[:, -1:].float().numpy(), strict=True):
+            sequence.receive([], last)
         return read, sequences
 
     def export(self, sequences: list[Sequence], dtype: torch.dtype, origins: Tensor | None) -> None:

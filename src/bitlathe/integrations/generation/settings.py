@@ -5,7 +5,6 @@ The usual ones have quick equivalents. Any other is called just as transformers 
 
 import sys
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -77,23 +76,9 @@ def _max_length(theirs: Any) -> Criterion:
     return lambda ids, scores: ids.shape[1] >= quiet and stops(ids, scores)
 
 
-def _stop_strings(theirs: Any) -> Criterion:
-    """Theirs is asked only after one of the few tokens in which a stop string can end."""
-    first = theirs.max_valid_positions * theirs.num_stop_strings
-    overlaps, stops = theirs.embedding_vec.numpy()[:, first:-1], _in_torch(theirs)
-
-    def may_stop(ids: Array, scores: tuple[Tensor, ...] | None) -> Array | bool:
-        may_end = (overlaps[np.minimum(ids[:, -1], len(overlaps) - 1)] > 0).any()
-        return bool(may_end) and stops(ids, scores)
-
-    return may_stop
-
-
 _CRITERIA: dict[str, Callable[[Any], Criterion]] = {
     "EosTokenCriteria": _ends,
     "MaxLengthCriteria": _max_length,
-    "MaxTimeCriteria": _in_torch,
-    "StopStringCriteria": _stop_strings,
 }
 
 
@@ -144,9 +129,3 @@ def policy_of(config: Any, processors: list[Any], criteria: list[Any]) -> tuple[
         scores=() if details and config.output_scores else None,
     )
     return policy, bool(details) or None in rules
-
-
-@lru_cache(maxsize=8)
-def stop_string_criterion(tokenizer: Any, tokens: int, strings: tuple[str, ...]) -> Any:
-    """Making one goes through the whole vocabulary, of that many tokens."""
-    return transformers.StopStringCriteria(tokenizer, list(strings))
