@@ -1,8 +1,9 @@
 """A graph made ready to run."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import compress, groupby
-from operator import attrgetter, eq, itemgetter, mul
+from operator import attrgetter, call, eq, itemgetter, mul
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from bitlathe.graph.nodes import Call, Graph, Node, views_in
 from bitlathe.graph.passes import optimize
 from bitlathe.graph.passes.padding import Packed, pack_tokens
 from bitlathe.graph.profiling import PROFILE, TimedStage
+from bitlathe.graph.recycling import Recycler
 from bitlathe.graph.sizes import Size, evaluator
 from bitlathe.graph.stages import Fallback, NativeSegment
 from bitlathe.graph.steps import steps_for
@@ -108,7 +110,13 @@ class Plan:
         self._plain, self._packed = _picker(plain), _picker(packed)
         self._itemsizes = [buffer.dtype.itemsize for buffer in (*plain, *packed)]
         self._constants = [buffer.constant for buffer in constants]
-        self._returned = [buffer.dtype for buffer in returned]
+        growing, recycler = _caches_in(graph.results), Recycler()
+        self._allocators = [
+            partial(recycler.allocate, n, dtype=b.dtype)
+            if b in growing
+            else partial(torch.empty, dtype=b.dtype, device="cpu")
+            for n, b in enumerate(returned)
+        ]
         self._returned_entries = [memory.entry_of(buffer) for buffer in returned]
         self._spare = [None] * len(by_pytorch)
         self._stages: Sequence[tuple[NativeSegment | Fallback | TimedStage, list[int]]]
@@ -131,7 +139,7 @@ class Plan:
         tensors: list[Any] = [None] * FIRST_BUFFER + [*self._plain(arguments)]
         tensors += map(_packed_of, self._packed(arguments))
         tensors += self._constants
-        tensors += map(_allocate, self._elements(arguments, threads), self._returned)
+        tensors += map(call, self._allocators, self._elements(arguments, threads))
         addresses = [*map(Tensor.data_ptr, tensors[FIRST_BUFFER:])]
         self._require_memory(tensors[FIRST_BUFFER:], addresses)
         table = np.array(
@@ -146,7 +154,7 @@ class Plan:
         frame.table[len(frame.tensors) :] = sizes
         for place in filter(self.entries.__contains__, changed):
             frame.hold(self.entries[place], arguments[place])
-        results = map(_allocate, self._elements(arguments, threads), self._returned)
+        results = map(call, self._allocators, self._elements(arguments, threads))
         for entry, result in zip(self._returned_entries, results, strict=True):
             frame.hold(entry, result)
 
@@ -174,8 +182,14 @@ def _buffers_in(value: Any) -> list[Buffer]:
     return list(dict.fromkeys(view.buffer for view in views_in(value)))
 
 
-def _allocate(elements: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(elements, dtype=dtype, device="cpu")
+def _caches_in(results: Any) -> set[Buffer]:
+    """Keys and values come in pairs of `[batch, heads, positions, depth]`. The positions vary."""
+    caches = {
+        view.buffer
+        for view in views_in(results)
+        if len(view.shape) == 4 and [isinstance(x, int) for x in view.shape[2:]] == [False, True]
+    }
+    return caches if len(caches) > 1 else set()
 
 
 def _picker(buffers: Sequence[Buffer]) -> Callable[[Sequence[Any]], Sequence[Any]]:
