@@ -21,7 +21,10 @@ class Replay:
     def __init__(self, traced: Traced, plan: Plan, weights: Sequence[Tensor]) -> None:
         self._traced, self._plan = traced, plan
         # An alias keeps the memory alive even if someone assigns to a weight's `data` meanwhile.
-        self._weights = [x if isinstance(x, QuantizedWeight) else x.detach() for x in weights]
+        self._arguments: list[Any] = [
+            x if isinstance(x, QuantizedWeight) else x.detach() for x in weights
+        ]
+        self._weights = len(weights)
         self._frame: Frame | None = None
 
     def __call__(self, *tensors: Tensor) -> list[Any]:
@@ -29,11 +32,11 @@ class Replay:
         if sizes is None:
             shapes = [list(tensor.shape) for tensor in tensors]
             raise RuntimeError(f"the model was not traced for inputs of {shapes}")
-        arguments = [*self._weights, *tensors, *sizes]
+        arguments, first = self._arguments, self._weights
+        arguments[first:] = *tensors, *sizes  # a new list would touch every weight's object
         if self._frame is None:
             self._frame = plan.frame(arguments)
         else:
-            first = len(self._weights)
             plan.refit(self._frame, arguments, range(first, first + len(tensors)))
         plan.execute(self._frame)
         return [result(self._frame) for result in plan.results]

@@ -70,7 +70,8 @@ def low_rank_steps(
         Expand.arguments, **shared, scratch=Scratch(stage), thread_bytes=stage, layers=len(layers)
     )
     for layer in layers:
-        terms = [slot for term in layer.terms for slot in term._replace(place=next(places))]
+        placed = (term._replace(place=next(places), outputs=layer.outputs) for term in layer.terms)
+        terms = [slot for term in placed for slot in term]
         first += terms
         second += [layer.out, layer.outputs, len(layer.terms), *terms]
     work = prod((rows, width, columns + max(layer.outputs for layer in layers)))

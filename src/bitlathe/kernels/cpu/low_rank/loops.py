@@ -31,16 +31,17 @@ class Term(NamedTuple):
     rank: Slot
     scale: Slot  # the address of a float32
     place: Slot = 0  # of its first direction in a row of projections
+    outputs: Slot = 0
 
 
 def _active_terms(v: Builder, slots: Pointer, count: Value, factors: torch.dtype) -> Iterator[Term]:
     """Yields once, inside a loop over the terms whose scale is not zero."""
     with v.loop(count) as index:
         entry = slots + index * len(Term._fields)
-        down, up, rank, address, place = ((entry + n).load() for n in range(len(Term._fields)))
+        down, up, rank, address, *rest = ((entry + n).load() for n in range(len(Term._fields)))
         scale, type = v.pointer(address, F32).load(), TYPE_OF[factors]
         with v.when(scale.differs(0)):
-            yield Term(v.pointer(down, type), v.pointer(up, type), rank, scale, place)
+            yield Term(v.pointer(down, type), v.pointer(up, type), rank, scale, *rest)
 
 
 def _own_rows(v: Builder, rows: Value) -> tuple[Value, Value, Value]:
@@ -80,10 +81,10 @@ class Project:
         by_rows, first, count = _own_rows(v, rows)
         x = self.arguments.pointer(v, "x", TYPE_OF[self.x]) + first * columns
         out = self.arguments.pointer(v, "projections", F32) + first * width
+        slots = v.arguments + len(self.arguments.names)
         for row, height in row_tiles(v, count, _tallest(v)):
             turn = v.variable(v.index(0))
             inputs = [x + (row + n) * columns for n in range(height)]
-            slots = v.arguments + len(self.arguments.names)
             for term in _active_terms(v, slots, terms, self.factors):
                 with v.loop(0, term.rank, _ACROSS) as start:
                     with v.when(by_rows | turn.value.equals(v.thread)):
@@ -95,6 +96,12 @@ class Project:
                                 place = out + ((row + n) * width + term.place + pick)
                                 place.store(v.reduce(each.value, add) * term.scale)
                     turn.value = v.select(turn.value + 1 < v.threads, turn.value + 1, 0)
+        # The next step does too much between its loads to keep many cache misses in flight.
+        with v.when(~by_rows):
+            for term in _active_terms(v, slots, terms, self.factors):
+                line = CACHE_LINE // term.up.type.size
+                with v.loop(*v.share(term.outputs * term.rank), line) as at:
+                    (term.up + at).prefetch(level=2)
 
 
 def _dots(
