@@ -130,17 +130,17 @@ def _alias(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: i
     )
 
 
-def _layout_check(example: Tensor) -> Callable[[Tensor], bool]:
-    def layout(x: Any) -> object:
+def _layout_check(*examples: Tensor) -> Callable[..., bool]:
+    def layout(x: Any, kind: type) -> object:
         if type(x) is not kind or x.layout != torch.strided or x.is_nested:
             return None
         flags = x.requires_grad, x.is_neg(), x.is_conj(), x.is_inference()
         modes = torch.is_inference_mode_enabled(), is_any_autocast_enabled()
         return x.dtype, x.device, x.shape, x.stride(), flags, modes
 
-    kind = type(example)
-    expected = layout(example)
-    return lambda x: layout(x) == expected
+    kinds = [*map(type, examples)]
+    expected = [*map(layout, examples, kinds)]
+    return lambda *tensors: [*map(layout, tensors, kinds)] == expected
 
 
 empty_strided_cpu = private("torch._C._dynamo.guards:_empty_strided_cpu", _empty_strided)
@@ -148,10 +148,10 @@ empty_strided_cpu = private("torch._C._dynamo.guards:_empty_strided_cpu", _empty
 alias = private("torch._C._dynamo.guards:_reinterpret_tensor", _alias)
 # Equal for as long as a dictionary is unchanged. The way round never says that it is.
 dict_version = private("torch._C._dynamo.guards:dict_version", lambda _: object())
-# Makes a test of whether a tensor has this one's class, dtype, device, shape, strides and flags.
-layout_check: Callable[[Tensor], Callable[[Tensor], bool]] = _adapted(
+# Makes a test of whether tensors have these ones' classes, dtypes, devices, shapes, strides and flags.
+layout_check: Callable[..., Callable[..., bool]] = _adapted(
     "torch._C._dynamo.guards:TensorGuards",
-    lambda guards: lambda x: guards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+    lambda guards: lambda *x: guards(*x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
     _layout_check,
 )
 

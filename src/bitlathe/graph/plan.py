@@ -32,6 +32,7 @@ from bitlathe.kernels.steps import Step
 from bitlathe.ops._operands import require_memory
 
 T = TypeVar("T")
+_BEYOND_OFFSETS = 1 << 40  # bytes; no storage is this large, and most addresses are higher
 _packed_of = attrgetter("_packed")
 
 
@@ -160,6 +161,8 @@ class Plan:
 
     def _require_memory(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
         """As in `has_address`: of a tensor whose storage was freed, only the offset is left."""
+        if min(addresses, default=_BEYOND_OFFSETS) >= _BEYOND_OFFSETS:
+            return
         offsets = map(mul, map(Tensor.storage_offset, tensors), self._itemsizes)
         for tensor in compress(tensors, map(eq, addresses, offsets)):
             require_memory("input or weight of a compiled model", tensor)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bitlathe.compat.collector import collecting_rarely
-from bitlathe.compat.torch import dict_version
+from bitlathe.compat.torch import dict_version, layout_check
 from bitlathe.graph.adapters import UNTRACED, StandIns
 from bitlathe.graph.specs import Flattener, ForeignError, functions_in
 from bitlathe.nn._weight import QuantizedWeight
@@ -45,33 +45,36 @@ class Snapshot:
             self.objection, functions = str(error), ()
         holders = [*flattener.holders, *self._stand_ins.wrappers, *packed, *owners, *registries]
         self._contents = _Contents(holders, self._stand_ins.layers)
-        self._outside = self._outside_now()
+        self._layouts, self._code = self._layouts_now(), self._code_now()
+        self._look_the_same = layout_check(*self._plain)
         formats = tuple(
             (x.__tensor_flatten__()[1], x._packed.is_cpu)
             if isinstance(x, QuantizedWeight)
             else None
             for x in self.weights
         )
-        self.kind: Hashable = self.spec, self._outside, formats, functions
+        self.kind: Hashable = self.spec, self._layouts, self._code, formats, functions
 
     def is_current(self) -> bool:
         """Whether nothing has changed but, perhaps, the values within weights.
 
         The scales of adapters are among those, and it brings them up to date.
         """
-        if not (self._contents.are_unchanged() and self._outside_now() == self._outside):
+        if not (self._contents.are_unchanged() and self._code_now() == self._code):
             return False
+        if not self._look_the_same(*self._plain):  # it is quicker, but also minds torch's modes
+            if self._layouts_now() != self._layouts:
+                return False
+            self._look_the_same = layout_check(*self._plain)
         self._stand_ins.update_scales()
         return True
 
-    def _outside_now(self) -> tuple[Any, ...]:
-        """What can change with no attribute changing, as by assigning to a tensor's `data`."""
-        return (
-            *map(_metadata, self._plain),
-            *map(Tensor.stride, self._plain),
-            *map(type, self._modules),
-            *(each.forward for each in self.classes),
-        )
+    def _layouts_now(self) -> tuple[Any, ...]:
+        """Assigning to a tensor's `data` changes these, and no attribute."""
+        return *map(_metadata, self._plain), *map(Tensor.stride, self._plain)
+
+    def _code_now(self) -> tuple[Any, ...]:
+        return *map(type, self._modules), *(each.forward for each in self.classes)
 
 
 class _Contents:

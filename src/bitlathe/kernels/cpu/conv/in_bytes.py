@@ -35,7 +35,7 @@ from bitlathe.kernels.steps import Slot
 
 MOST_COLUMNS = 1 << 16  # so many products of 254 and 128 still fit 32 bits
 _WINDOW_BYTES = 256 << 10  # roughly; it stays in the second cache while all stripes pass
-_PIXELS = range(50, 401)
+_PIXELS = range(50, 201)
 
 
 class _Slots(NamedTuple):

@@ -13,6 +13,7 @@ from bitlathe.jit.types import Type
 from bitlathe.jit.values import Pointer, Value
 from bitlathe.kernels.cpu.conv.frame import Box, Frame, Piece, dot, loops
 from bitlathe.kernels.cpu.conv.tiling import CHUNK
+from bitlathe.kernels.cpu.fetching import fetch_ahead
 from bitlathe.kernels.problems.geometry import PADDING_MODES
 
 _ZERO = -(1 << 60)  # in place of an offset; any sum of offsets that has it stays negative
@@ -86,6 +87,8 @@ class Window:
                 done = v.index(0)
                 for lanes in dict.fromkeys((widest, 2 * CHUNK)):
                     with v.loop(done, channels & -lanes, lanes) as channel:
+                        if layout.block is None:
+                            fetch_ahead(x + offset + first + channel, lanes)
                         values = layout.load(x + offset, first + channel, lanes)
                         (pixel + channel).store(self._held(values))
                     done = channels & -lanes

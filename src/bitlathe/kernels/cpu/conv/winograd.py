@@ -36,9 +36,9 @@ from bitlathe.kernels.problems.geometry import Geometry, phases
 from bitlathe.kernels.steps import Slot
 
 POINTS = 16
-_DEPTH = 128  # input channels that are staged, and summed in 32 bits, at once
-# A transformed weight is a sum of up to nine codes: 128 * (9 * 128) * 14563 is just under 2**31.
-_ROUNDING = Route("winograd", limit=14563)
+_DEPTH = 256  # input channels that are staged, and summed in 32 bits, at once
+# A transformed weight is a sum of up to nine codes: 256 * (9 * 128) * 7281 is just under 2**31.
+_ROUNDING = Route("winograd", limit=7281)
 _BOX_BYTES = 128 << 10  # of encoded tiles
 _FEWEST_TILES = 32  # with fewer, transforming the filter for each box costs more than misses do
 _MOST_TILES = 64
