@@ -18,7 +18,12 @@ from graph.test_transformers import bert
 from support.plans import planned
 from tiny_models import TOKENS, error, mlp
 
-MODELS = {"direct": (bert, TOKENS), "dynamo": (mlp, torch.ones(3, 64))}
+
+class OfTheUser(torch.nn.Sequential):
+    pass
+
+
+MODELS = {"direct": (bert, TOKENS), "dynamo": (lambda: OfTheUser(mlp()).eval(), torch.ones(3, 64))}
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 from torch.nn import functional as F
 
 import bitlathe as bl
@@ -74,12 +73,11 @@ def test_quantized_convolutions_of_any_rank(make):
     assert left_to_pytorch(model, x) == []
 
 
-def test_static_convolutions_stay_in_the_plan_at_every_size():
+def test_static_convolutions_stay_in_the_plan_at_every_size(saving):
     layers = nn.Conv2d(32, 32, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 64, 3, padding=1)
     first, scheme = torch.randn(1, 32, 16, 16), bl.Scheme("int8", static=True)
     eager = bl.quantize(nn.Sequential(*layers).eval(), scheme, calibration=[first])
     model = bl.compile(copy.deepcopy(eager))
-    counters.clear()
     expected = planned(model, first)
     for shape in [(2, 32, 23, 18), (3, 32, 17, 40), (2, 32, 50, 9)]:
         x = guarded(torch.randn(shape))
@@ -87,4 +85,4 @@ def test_static_convolutions_stay_in_the_plan_at_every_size():
         assert operators(model, x) == operators(model, first)
     assert torch.equal(model(first), expected)
     assert torch.equal(model(first.repeat(2, 1, 1, 1))[1], expected[0])
-    assert counters["stats"]["unique_graphs"] == 2
+    assert len(saving) == 2

@@ -73,6 +73,22 @@ def test_interpolation(mode):
     assert is_native(check(resized, x.contiguous(memory_format=torch.channels_last)))
 
 
+@pytest.mark.parametrize("mode", ["bicubic", pytest.param("bilinear", marks=thorough)])
+def test_antialiased_interpolation_of_a_position_table(mode):
+    def resized(x):
+        sizes = {"size": (5, 30)}, {"scale_factor": (1.3, 0.45)}
+        return [F.interpolate(x, mode=mode, antialias=True, **size) for size in sizes]
+
+    assert is_native(check(resized, torch.randn(1, 14, 13, 20).permute(0, 3, 1, 2)))
+
+
+def test_adaptive_pooling_with_uneven_windows():
+    def pooled(x):
+        return F.adaptive_avg_pool2d(x, (3, 7)), F.adaptive_avg_pool2d(x, (12, 2))
+
+    assert is_native(check(pooled, torch.randn(2, 20, 10, 9), dynamic=True))
+
+
 def test_group_norm_in_either_layout_and_at_any_offset(isa):
     def norms(x, weight, bias):
         last = x.contiguous(memory_format=torch.channels_last)

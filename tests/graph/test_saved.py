@@ -35,6 +35,18 @@ def test_a_saved_graph_serves_other_weights_and_sizes(saving):
     assert 0 < PLANS.used_bytes() < 50_000
 
 
+def test_a_model_of_diffusers_is_saved_too_unless_it_is_given_a_bare_number(saving):
+    diffusers = pytest.importorskip("diffusers")
+    layer = diffusers.models.embeddings.Timesteps(8, False, 0)
+    model, steps = torch.nn.Sequential(layer, torch.nn.Linear(8, 8)).eval(), torch.arange(3)
+    for _ in range(2):
+        assert error(planned(fresh(model), steps), model(steps)) < 1e-5
+    assert len(saving) == 1
+    loss, arguments = torch.nn.GaussianNLLLoss().eval(), (torch.ones(4), torch.zeros(4), 3.0)
+    assert error(planned(fresh(loss), *arguments), loss(*arguments)) < 1e-5
+    assert len(saving) == 1
+
+
 def test_whatever_changes_the_graph_is_traced_anew(saving, monkeypatch, tmp_path):
     model = bert()
     planned(fresh(model), TOKENS)

@@ -148,7 +148,7 @@ empty_strided_cpu = private("torch._C._dynamo.guards:_empty_strided_cpu", _empty
 alias = private("torch._C._dynamo.guards:_reinterpret_tensor", _alias)
 # Equal for as long as a dictionary is unchanged. The way round never says that it is.
 dict_version = private("torch._C._dynamo.guards:dict_version", lambda _: object())
-# Makes a test of whether tensors have these ones' classes, dtypes, devices, shapes, strides and flags.
+# Makes a test of whether tensors are like these in class, dtype, device, shape, strides and flags.
 layout_check: Callable[..., Callable[..., bool]] = _adapted(
     "torch._C._dynamo.guards:TensorGuards",
     lambda guards: lambda *x: guards(*x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,

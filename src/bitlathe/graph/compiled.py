@@ -51,7 +51,7 @@ class GenerationOptions(NamedTuple):
 
 
 class Library(Protocol):
-    """A library whose models can be traced directly. `integrations` adds these."""
+    """A library whose models need more than tracing. `integrations` adds these."""
 
     def owns(self, module: nn.Module) -> bool: ...
 
@@ -76,6 +76,8 @@ class Library(Protocol):
 
 LIBRARIES: list[Library] = []
 _MOST_GRAPHS = 32  # for one model; any further kind of input runs eagerly
+# Such an argument may be a timestep, new in every call. Only Dynamo can leave it open.
+_NUMBERS = {int, float}
 _GRADIENTS = "gradients are on"
 _OBJECTION: ContextVar[str | None] = ContextVar("objection", default=None)
 _CALLED: ContextVar[nn.Module | None] = ContextVar("called", default=None)  # the innermost
@@ -170,7 +172,10 @@ class _CompiledCall:
         self._run: Callable[..., Any] = self._through_dynamo
         if library is not None:
             _route_forward(module)
-        if library is not None and (registries := library.registries()) is not None:
+        self._minds_numbers = library is None
+        within = [each.registries() for each in LIBRARIES if any(map(each.owns, module.modules()))]
+        if None not in within:
+            registries = [registry for each in within for registry in each or ()]
             self._run = DirectCall(module, registries, self._run, _MOST_GRAPHS, generates=generates)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -192,6 +197,8 @@ class _CompiledCall:
             return call_eagerly(self._module, *args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):
             return call_eagerly(self._module, *args, **kwargs)
+        if self._minds_numbers and not _NUMBERS.isdisjoint(map(type, (*args, *kwargs.values()))):
+            return self._through_dynamo(*args, **kwargs)
         return self._run(*args, **kwargs)
 
     def _explain(self, reason: str) -> None:

@@ -297,6 +297,7 @@ class Pool(Node):
     padding: tuple[int, ...]
     averages: bool
     counts_padding: bool
+    is_adaptive: bool = False  # the sizes alone decide the windows
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from functools import partial
+from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
 
@@ -21,12 +22,13 @@ from bitlathe.compat.torch import BoundHook
 Spec = tuple[Any, ...]  # one of these kinds, and then what that kind needs
 _LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN = range(5)
 
-MODEL_LIBRARIES = {"transformers", "kernels", "peft"}
+MODEL_LIBRARIES = {"transformers", "kernels", "peft", "diffusers", "timm", "torchvision"}
 _LIBRARIES = {"torch", "bitlathe", *MODEL_LIBRARIES}
 # The libraries' own modules import functions from these, so such a function is no user's patch.
-_IMPORTED = {*_LIBRARIES, *sys.stdlib_module_names, "typing_extensions", "scipy", "torchvision"}
+_IMPORTED = {*_LIBRARIES, *sys.stdlib_module_names, "typing_extensions", "scipy"}
 _IMPORTED |= {"accelerate", "huggingface_hub", "safetensors"}
 _CONSTANTS = {NoneType, bool, int, float, str, bytes, range, re.Pattern, torch.dtype, torch.device}
+_CONSTANTS |= {type(Path())}
 _CONTAINERS = {tuple, list, set, dict, OrderedDict}
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, partial)
 # Attributes of modules that serve saving, training or `generate()`, and that its copy does without.

@@ -13,6 +13,7 @@ from bitlathe.graph.lowering import (
     products,
     recurrent,
     reductions,
+    resizing,
     scans,
     scatters,
 )
@@ -33,6 +34,7 @@ RULES: dict[str, Rule] = {
         products,
         low_rank,
         images,
+        resizing,
         convolutions,
     )
     for name, rule in module.RULES.items()

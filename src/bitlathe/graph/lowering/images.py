@@ -19,7 +19,6 @@ from bitlathe.graph.lowering.rule import (
     result_of,
 )
 from bitlathe.graph.nodes import Call, Node, Pool
-from bitlathe.graph.sizes import quotient
 from bitlathe.graph.views import View
 from bitlathe.kernels.expressions import apply, constant, load, where
 
@@ -100,10 +99,9 @@ def _pad_by_any(out: View, x: View, edges: Sequence[Any], value: Any) -> list[No
     return [pointwise_loop(out, where(is_inside, inside, operand(value, out.shape, out.dtype)))]
 
 
-def _adaptive_pool(call: Call, x: View, counts: Sequence[Any]) -> list[Node]:
-    taps = [quotient(size, count) for size, count in zip(x.shape[-2:], counts, strict=True)]
-    require(None not in taps, "its windows differ in size")
-    return _pool(call, x, (taps, taps, (0, 0)), True, False)
+def _adaptive_pool(call: Call, x: View, _: Sequence[Any]) -> list[Node]:
+    require(x.elements != 0, "it averages nothing")
+    return _pool(call, x, ((1,), (1,), (0,)), True, False, True)
 
 
 RULES: dict[str, Rule] = {

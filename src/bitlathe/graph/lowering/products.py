@@ -32,7 +32,7 @@ from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._registry import header_of
 
 
-def _multiplied(out: View, a: View, b: View) -> Multiply:
+def multiplied(out: View, a: View, b: View) -> Multiply:
     """`out = a @ b`, where each is a vector, a matrix or a batch of them, and `out` is dense."""
     require(
         a.dtype == b.dtype and a.dtype.is_floating_point, "its kernel is for floats of one type"
@@ -51,7 +51,7 @@ def _multiplied(out: View, a: View, b: View) -> Multiply:
 
 
 def _product(call: Call, a: View, b: View) -> list[Node]:
-    return [_multiplied(result_of(call), a, b)]
+    return [multiplied(result_of(call), a, b)]
 
 
 def _added_product(call: Call, c: View, a: View, b: View, beta: Any, alpha: Any) -> list[Node]:
@@ -63,7 +63,7 @@ def _added_product(call: Call, c: View, a: View, b: View, beta: Any, alpha: Any)
     if beta != 0:  # otherwise even a NaN in `c` is ignored
         term = operand(c, out.shape, F32)
         value += term if beta == 1 else term * operand(beta, out.shape, F32)
-    return [_multiplied(sums, a, b), pointwise_loop(out, value)]
+    return [multiplied(sums, a, b), pointwise_loop(out, value)]
 
 
 def _by_stack(out: View, x: View, packed: View, header: Header, nodes: list[Node]) -> Multiply:
@@ -123,7 +123,7 @@ def _grouped_product(call: Call, x: View, stack: View, ends: View | None, *more:
         len(x.shape) == 2 and len(stack.shape) == 3 and not any(more), "it is no layer of experts"
     )
     require(ends is not None and x.shape[1] == stack.shape[1], "its shapes differ")
-    return _in_groups(_multiplied(result_of(call), x, stack), cast(View, ends), [])
+    return _in_groups(multiplied(result_of(call), x, stack), cast(View, ends), [])
 
 
 RULES: dict[str, Rule] = {

@@ -61,7 +61,7 @@ def _along_long_rows(node: Loop) -> Loop:
 
 def pool_steps(node: Pool) -> list[Step]:
     x, out = node.x, node.out
-    choice, code = fused.POOLING.choose(pooling.Pooling(x.dtype, node.averages))
+    choice, code = fused.POOLING.choose(pooling.Pooling(x.dtype, node.averages, node.is_adaptive))
     axes = zip(
         x.shape[2:], out.shape[2:], node.taps, node.stride, node.padding, x.strides[2:], strict=True
     )

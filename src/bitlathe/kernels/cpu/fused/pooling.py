@@ -8,6 +8,7 @@ import torch
 from bitlathe.formats.names import dtype_name
 from bitlathe.jit.arguments import Arguments
 from bitlathe.jit.builder import Builder
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import F32, F64, I8, TYPE_OF
 from bitlathe.jit.values import Value
 from bitlathe.kernels.cpu.fused.evaluate import computed_type, larger
@@ -25,6 +26,7 @@ ARGUMENTS = Arguments(
 class Pooling:
     dtype: torch.dtype
     averages: bool
+    is_adaptive: bool
 
     def __str__(self) -> str:
         return f"{'average' if self.averages else 'maximum'} of {dtype_name(self.dtype)}"
@@ -41,7 +43,10 @@ class Pooling:
 
         def window(axis: str, position: Value) -> tuple[Value, Value, Value]:
             """Its first input, where it stops, and how many taps an average counts."""
-            size, _, taps, stride, padding, _ = (slots[f"{name}{axis}"] for name in AXIS)
+            size, count, taps, stride, padding, _ = (slots[f"{name}{axis}"] for name in AXIS)
+            if self.is_adaptive:
+                first, stop = position * size // count, ceil_div((position + 1) * size, count)
+                return first, stop, stop - first
             start = position * stride - padding
             first, stop = v.maximum(start, 0), v.minimum(start + taps, size)
             padded = v.minimum(taps, size + padding - start)
