@@ -40,14 +40,23 @@ def test_each_turn_reads_only_what_is_new(talker, tokenizer, monkeypatch):
         reply = tokenizer.decode(model.generate(ids, max_new_tokens=5)[0, -5:])
         seen, expected = f"{seen}{reply};", f"{expected}{reply}\n"
     assert result.stdout == expected and result.stderr.count("5 tokens in") == 2
-    assert [answer.cached_tokens for answer in ended] == [0, len(ended[0].prompt) + 4]
+    assert [answer.cached_tokens for answer in ended[1:]] == [0, len(ended[1].prompt) + 4]
+
+
+def test_the_oldest_turns_make_room(talker, tokenizer, monkeypatch):
+    ended = []
+    monkeypatch.setattr(Answer, "end", lambda answer, error=None: ended.append(answer))
+    result = chat(talker, "one\ntwo\nsix\nten\nend\n", "--system", "Be", "--no-compile")
+    assert result.exit_code == 0 and result.stderr.count("are forgotten") == 1
+    last = tokenizer.decode(ended[-1].prompt)
+    assert last.startswith("s:Be;u:ten;") and last.endswith("u:end;a:")
 
 
 def test_ctrl_c_stops_one_answer(talker, monkeypatch):
     add, sent = Answer.add, []
 
     def interrupted(answer, token):
-        if len(answer.tokens) == 1 and not sent:
+        if len(answer.tokens) == 1 and answer.on_text and not sent:
             sent.append(os.kill(os.getpid(), signal.SIGINT))
         return add(answer, token)
 

@@ -11,11 +11,14 @@ import typer
 
 import bitlathe as bl
 from bitlathe.cli import options, output, request_options, sampling_options
-from bitlathe.cli.generate import load_writing_model
+from bitlathe.cli.generate import load_writing_model, note_saved_plan
+from bitlathe.compat.collector import spare_existing_objects
 from bitlathe.serving.answer import Answer
 
 if TYPE_CHECKING:
     from bitlathe.serving.writer import Writer
+
+Message = dict[str, str]
 
 
 def run(
@@ -41,19 +44,41 @@ def run(
         if compiled:
             bl.compile(subject.model)
         writer = Writer(subject, options.MOST_TOKENS)
-    messages = [] if system is None else [{"role": "system", "content": system}]
+        writer.warm_up()
+    if compiled:
+        note_saved_plan(model, request, subject)
+    spare_existing_objects()
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    history: list[Message] = []
     for line in _lines():
-        turn = [*messages, {"role": "user", "content": line}]
-        prompt = writer.chat_prompt(turn)
+        turns = [*history, {"role": "user", "content": line}]
         try:
+            turns, prompt = _fitting(writer, opening, turns, max_new_tokens)
             answer = Answer(prompt, writer.room_after(prompt, max_new_tokens), sampling)
         except TooLongError as error:
             if not sys.stdin.isatty():
                 raise
             output.note(f"error: {error}")
             continue
+        if len(turns) <= len(history):
+            output.note("The context is full, so the oldest turns are forgotten")
         _write(writer, answer)
-        messages = [*turn, {"role": "assistant", "content": answer.text}]
+        history = [*turns, {"role": "assistant", "content": answer.text}]
+
+
+def _fitting(
+    writer: "Writer", opening: list[Message], turns: list[Message], most_tokens: int
+) -> tuple[list[Message], list[int]]:
+    """The turns that leave room for an answer, and their prompt.
+
+    Dropping one means reading all the others again, so half of the context is cleared at once.
+    """
+    prompt, most = writer.chat_prompt(opening + turns), writer.context
+    if len(prompt) > most - min(most_tokens, most // 4):
+        while len(prompt) > most // 2 and len(turns) > 1:
+            turns = turns[2:]
+            prompt = writer.chat_prompt(opening + turns)
+    return turns, prompt
 
 
 def _lines() -> Iterator[str]:

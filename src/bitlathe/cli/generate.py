@@ -50,20 +50,16 @@ def run(
         context = subject.at_most_context(length)
         raise ValueError(f"the prompt has {length} tokens, which fills the context of {context}")
 
-    receipt = key_of([], "generate", _whereabouts(model), repr(request))
-    is_saved = store.read(receipt) is not None
+    is_saved = store.read(_receipt(model, request, subject)) is not None
     if compiled or (compiled is None and is_saved):
         bl.compile(subject.model)
         if not is_saved:
             with output.step("Tracing the model"):
                 _trace(subject.model, ids)
-            store.write(receipt, "")
+            note_saved_plan(model, request, subject)
     if sampling.seed is not None:
         torch.manual_seed(sampling.seed)
-    streamer = require("transformers", "hf").TextStreamer(
-        subject.tokenizer, skip_prompt=True, skip_special_tokens=True
-    )
-    started = perf_counter()
+    streamer = _timed_streamer(subject.tokenizer)
     written = subject.model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -72,7 +68,7 @@ def run(
         streamer=streamer,
         **_keywords(sampling),
     )
-    output.note(output.token_rate(written.shape[1] - start, perf_counter() - started))
+    output.note(output.token_rate(written.shape[1] - start, perf_counter() - streamer.started))
 
 
 def load_writing_model(model: str, request: Request, trust_remote_code: bool) -> Pretrained:
@@ -84,8 +80,28 @@ def load_writing_model(model: str, request: Request, trust_remote_code: bool) ->
     return subject
 
 
-def _whereabouts(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).exists() else model
+def note_saved_plan(model: str, request: Request, subject: Pretrained) -> None:
+    """From now on, `generate` compiles this model by default."""
+    store.write(_receipt(model, request, subject), "")
+
+
+def _receipt(model: str, request: Request, subject: Pretrained) -> str:
+    """A key that is quicker to work out than the plan's own. A wrong guess costs only time."""
+    place = str(Path(model).resolve()) if Path(model).exists() else model
+    return key_of([], "generate", place, repr(request), subject.model.config.to_json_string())
+
+
+def _timed_streamer(tokenizer: Any) -> Any:
+    """It is given the prompt once the plan is ready, so the rate leaves that wait out."""
+
+    class Streamer(require("transformers", "hf").TextStreamer):  # type: ignore[misc]
+        started = 0.0
+
+        def put(self, tokens: torch.Tensor) -> None:
+            self.started = self.started or perf_counter()
+            super().put(tokens)
+
+    return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 
 def _keywords(sampling: Settings) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The options of `generate` and `chat` that say how tokens are chosen."""
 
+import warnings
 from typing import Annotated
 
 from typer import Option
@@ -33,6 +34,8 @@ def _sampling(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
 ) -> Settings:
+    if not temperature and (top_k, top_p, min_p) != (None, None, None):
+        warnings.warn("--top-k, --top-p and --min-p do nothing without --temperature", stacklevel=1)
     return Settings(temperature, top_k, top_p, min_p, repetition_penalty, seed)
 
 

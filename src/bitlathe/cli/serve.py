@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-import bitlathe as bl
 from bitlathe.cli import options, output, request_options
+from bitlathe.cli.generate import note_saved_plan
+from bitlathe.compat.collector import spare_existing_objects
 from bitlathe.integrations.extras import require
 from bitlathe.integrations.source import Source
 
@@ -52,9 +53,10 @@ def run(
     with app.reserve(host, port) as reserved:
         subject = request.load_quantized(source)
         with output.step("Warming up"):
-            if compiled:
-                bl.compile(subject.model)
-            routes = app.model_routes(subject, source, service)
+            routes = app.model_routes(subject, source, service, compiles=compiled)
+        if compiled and subject.writes_text:
+            note_saved_plan(model, request, subject)
+        spare_existing_objects()
         address = f"http://{f'[{host}]' if ':' in host else host}:{reserved.getsockname()[1]}"
         server = app.Server(routes, service, api_key)
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -41,12 +41,8 @@ class BeamSearch:
     def __init__(
         self, sequences: list[Sequence], ids: Array, policy: Policy, settings: BeamSettings
     ) -> None:
-        self.sequences, self.policy, self.settings, self.is_done = (
-            sequences,
-            policy,
-            settings,
-            False,
-        )
+        self.sequences, self.policy, self.settings = sequences, policy, settings
+        self.is_done = False
         self._ids, self._parents = ids, np.empty((len(ids), 0), np.int32)
         samples = len(ids) // settings.beams
         self._hypotheses: list[list[Hypothesis]] = [[] for _ in range(samples)]  # best first
@@ -92,11 +88,8 @@ class BeamSearch:
 
     def _continuations(self) -> tuple[Array, Array, Array]:
         """For each sample, best first: their log-probabilities, rows and tokens."""
-        policy, (samples, beams), count = (
-            self.policy,
-            self._totals.shape,
-            self.settings.continuations,
-        )
+        policy, count = self.policy, self.settings.continuations
+        samples, beams = self._totals.shape
         logits = torch.from_numpy(np.stack([sequence.logits for sequence in self.sequences]))
         scores = applied(policy.rules, self._ids, logits.log_softmax(-1))
         if policy.logits is not None:

@@ -1,6 +1,7 @@
 """Answering requests with a language model: many at once, and no prefix read twice."""
 
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,9 @@ class Writer:
         self.waiting.append(answer)
 
     def warm_up(self) -> None:
-        """After this, no request waits for a trace or for a kernel."""
+        """After this, no request waits for a trace, for a kernel or for the chat template."""
+        with suppress(ValueError):  # it may have none
+            self.chat_prompt([{"role": "user", "content": "Hello"}])
         self.submit(answer := Answer([1, 2, 3], 3, Settings()))
         while self.is_busy:
             self.step()
@@ -142,10 +145,8 @@ class Writer:
         return fits or not self._running or newcomer.is_cancelled
 
     def _job(self, answer: Answer, batch: Batch) -> _Job:
-        sequence, architecture = (
-            batch.decoder.sequence(answer.prompt[:]),
-            batch.decoder.architecture,
-        )
+        sequence = batch.decoder.sequence(answer.prompt.copy())
+        architecture = batch.decoder.architecture
         answer.cached_tokens = self._prefixes.resume(sequence)
         if architecture.is_exact:
             sequence.drafter = Lookup(architecture.experience)

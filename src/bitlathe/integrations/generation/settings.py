@@ -116,10 +116,8 @@ def pad_token(config: Any) -> int | None:
 def policy_of(config: Any, processors: list[Any], criteria: list[Any]) -> tuple[Policy, bool]:
     """Also whether anything outside the loop gets to see the scores."""
     rules = [_translated(each, _RULES) for each in processors]
-    pads, details = (
-        any(hasattr(x, "eos_token_id") for x in criteria),
-        config.return_dict_in_generate,
-    )
+    pads = any(hasattr(each, "eos_token_id") for each in criteria)
+    details = config.return_dict_in_generate
     policy = Policy(
         rules=list(map(_rule, processors, rules)),
         criteria=[_translated(each, _CRITERIA) or _in_torch(each) for each in criteria],

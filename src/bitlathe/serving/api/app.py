@@ -5,6 +5,8 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -13,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from bitlathe.graph.compiled import compile
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
 from bitlathe.serving.api.completions import Completions
@@ -20,23 +23,29 @@ from bitlathe.serving.api.encoders import Embeddings, Reranking
 from bitlathe.serving.api.requests import Handler, Refusal, Service
 
 
-def model_routes(subject: Pretrained, source: Source, service: Service) -> dict[str, Handler]:
+def model_routes(
+    subject: Pretrained, source: Source, service: Service, *, compiles: bool = False
+) -> dict[str, Handler]:
     """Those that this kind of model can serve, warmed up."""
     model = subject.model
     if subject.tokenizer is None:
         raise ValueError(f"{source.name} has no tokenizer")
+    endpoints: Callable[[Pretrained, Service], Any]
     if model.config.model_type == "whisper" and model.can_generate():
         from bitlathe.serving.api.speech import Transcriptions  # it loads a library of codecs
 
-        return Transcriptions(subject, service).routes
-    if not subject.reads_text:
+        endpoints = Transcriptions
+    elif not subject.reads_text:
         raise ValueError(f"{source.name} is a {type(model).__name__}, which the server cannot run")
-    if type(model).__name__.endswith("ForSequenceClassification"):
-        return Reranking(subject, service).routes
-    if subject.writes_text and source.file("modules.json") is None:
-        return Completions(subject, service).routes
-    body = Pretrained(model.base_model, subject.preprocessor)
-    return Embeddings(body, service, source).routes
+    elif type(model).__name__.endswith("ForSequenceClassification"):
+        endpoints = Reranking
+    elif subject.writes_text and source.file("modules.json") is None:
+        endpoints = Completions
+    else:
+        endpoints, model = partial(Embeddings, source=source), model.base_model
+    if compiles:
+        compile(model, skip_padding=True)  # no endpoint reads a padded position
+    return dict(endpoints(Pretrained(model, subject.preprocessor), service).routes)
 
 
 def application(routes: dict[str, Handler], service: Service, key: str | None) -> Starlette:

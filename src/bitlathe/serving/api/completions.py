@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 import uuid
+import warnings
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
@@ -29,6 +30,9 @@ class Completions:
     def __init__(self, subject: Pretrained, service: Service) -> None:
         self._service, self._writer = service, Writer(subject, service.context, service.slots)
         self._writer.warm_up()
+        if self._writer.objection:
+            message = f"this model answers one request at a time: {self._writer.objection}"
+            warnings.warn(message, stacklevel=1)
         self._template = response_template(subject.tokenizer, subject.model.config)
         self._open: set[Answer] = set()  # running or waiting, and still wanted
         self._is_called_for = False  # a call of `_write` is waiting to start
@@ -189,10 +193,8 @@ class _Reply:
 
     def _usage(self) -> Json:
         prompts = {id(answer.prompt): answer for answer in self.answers}.values()
-        read, written = (
-            sum(len(x.prompt) for x in prompts),
-            sum(len(x.tokens) for x in self.answers),
-        )
+        read = sum(len(answer.prompt) for answer in prompts)
+        written = sum(len(answer.tokens) for answer in self.answers)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,

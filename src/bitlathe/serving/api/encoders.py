@@ -11,7 +11,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 from torch.nn.functional import normalize
-from torch.nn.utils.rnn import pad_sequence
 
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.source import Source
@@ -21,9 +20,8 @@ from bitlathe.serving.api.requests import Handler, Refusal, Service, Worker, too
 _BATCH_TOKENS = 4096  # with padding
 
 Encoding = dict[str, list[int]]
-Finish = Callable[
-    [Any, Tensor], Tensor
-]  # from the model's output and the mask, a row for each text
+# From the model's output and the mask, a row for each text.
+Finish = Callable[[Any, Tensor], Tensor]
 
 # sentence-transformers' ways of pooling `[texts, tokens, width]` that are padded on the right.
 _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -43,11 +41,11 @@ class _Encoder:
         )
 
     def _warm_up(self, encoding: Encoding) -> None:
-        """One text and several need a graph each."""
-        shorter = {name: ids[:-1] for name, ids in encoding.items()}
+        """One text and several need a graph each, and so does skipping padding."""
+        first = {name: ids[:1] for name, ids in encoding.items()}
         with torch.no_grad():
-            self._rows([encoding])
-            self._rows([encoding, shorter])
+            for batch in ([encoding], [encoding] * 2, [first], [encoding, first]):
+                self._rows(batch)
 
     def _rows(self, encodings: list[Encoding]) -> tuple[Tensor, dict[str, int]]:
         """Texts of like lengths share a batch. Also returns the usage."""
@@ -62,13 +60,20 @@ class _Encoder:
             count = max(_BATCH_TOKENS // lengths[left[0]], 1)
             batch, left = left[:count], left[count:]
             inputs = {
-                name: pad_sequence([torch.tensor(encodings[n][name]) for n in batch], True)
+                name: self._padded(name, [encodings[number][name] for number in batch])
                 for name in encodings[0]
             }
             results = self._finish(self._model(**inputs), inputs["attention_mask"])
             rows.update(zip(batch, results.float(), strict=True))
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(lengths))
         return torch.stack([rows[number] for number in range(len(rows))]), usage
+
+    def _padded(self, name: str, rows: list[list[int]]) -> Tensor:
+        """A decoder finds its last token by the padding. A width of 1 would need a new graph."""
+        config = self._model.config.get_text_config()
+        filler = (getattr(config, "pad_token_id", None) or 0) if name == "input_ids" else 0
+        width = max(2, *map(len, rows))
+        return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
 
     def _encoded(self, *texts: str) -> Encoding:
         return dict(self._tokenizer(*texts, return_attention_mask=True))
@@ -89,11 +94,8 @@ class Embeddings(_Encoder):
         rows, usage = self._rows(list(map(self._text_or_tokens, schemas.each_prompt(body.input))))
         if (body.dimensions or 0) > rows.shape[1]:
             raise Refusal(f"the model has only {rows.shape[1]} dimensions", param="dimensions")
-        rows = (
-            normalize(rows[:, : body.dimensions])
-            if self._normalizes
-            else rows[:, : body.dimensions]
-        )
+        rows = rows[:, : body.dimensions]
+        rows = normalize(rows) if self._normalizes else rows
         vectors: list[Any] = rows.tolist()
         if body.encoding_format == "base64":
             vectors = [

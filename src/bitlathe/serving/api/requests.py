@@ -77,7 +77,10 @@ class Service:
 def invalid(error: ValidationError) -> Refusal:
     first = max(error.errors(), key=lambda each: len(each["loc"]))  # a union's likeliest member
     name = str(first["loc"][0]) if first["loc"] else None
-    return Refusal(f"{name or 'the body'}: {first['msg']}", param=name)
+    message = first["msg"]
+    if first["type"] in ("literal_error", "none_required"):
+        message = f"{first['input']!r:.60} is not supported. {message}"
+    return Refusal(f"{name or 'the body'}: {message}", param=name)
 
 
 async def read_bytes(request: Request, most: int) -> bytes:
