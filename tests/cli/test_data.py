@@ -13,6 +13,7 @@ import bitlathe as bl
 from bitlathe.bench import media, real_samples
 from bitlathe.bench.data import read_data
 from support.tiny_llama import SIZES
+from support.tiny_whisper import whisper_model
 
 RAMP = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 
@@ -33,19 +34,8 @@ def vit(saved):
 
 @pytest.fixture(scope="module")
 def whisper(saved):
-    torch.manual_seed(0)
-    half = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
-    config = transformers.WhisperConfig(
-        **{f"{side}_{name}": half[name] for side in ("encoder", "decoder") for name in half},
-        **{f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")},
-        vocab_size=257,
-        d_model=32,
-        max_source_positions=50,
-        max_target_positions=8,
-        begin_suppress_tokens=[0],
-    )
     extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
-    return saved(transformers.WhisperForConditionalGeneration(config), extractor)
+    return saved(whisper_model(max_target_positions=8), extractor)
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ import bitlathe as bl
 from bitlathe.integrations import hub, pretrained
 from bitlathe.integrations.side_files import SideFiles
 from bitlathe.integrations.source import Source
+from bitlathe.models.checkpoints import folders
+from support.tiny_whisper import whisper_model
 
 SIZES = {
     "hidden_size": 64,
@@ -76,16 +78,7 @@ def vit():
 
 
 def whisper():
-    half = {"layers": 1, "attention_heads": 2, "ffn_dim": 128}
-    config = transformers.WhisperConfig(
-        **{f"{side}_{name}": half[name] for side in ("encoder", "decoder") for name in half},
-        **{f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")},
-        vocab_size=257,
-        d_model=64,
-        max_source_positions=20,
-        max_target_positions=16,
-    )
-    return transformers.WhisperForConditionalGeneration(config)
+    return whisper_model(d_model=64, max_source_positions=20, max_target_positions=16)
 
 
 def unet():
@@ -122,6 +115,12 @@ def test_a_sentence_model_keeps_its_pooling(cli, bert, tmp_path):
     cli("quantize", source, "-o", tmp_path / "out", "--no-compare")
     for name in ("modules.json", "1_Pooling/config.json"):
         assert (tmp_path / "out" / name).read_text() == (source / name).read_text()
+
+
+def test_commands_need_no_sentence_transformers_for_its_checkpoints(bert, tmp_path):
+    bl.save(bl.quantize(transformers.BertModel.from_pretrained(bert)), tmp_path)
+    folders.add_to_config(tmp_path, wrapper="sentence_transformers")
+    assert type(pretrained.load(Source.find(str(tmp_path))).model) is transformers.BertModel
 
 
 def test_every_side_file_and_tensor_is_kept_or_named(cli, llama, tmp_path):

@@ -89,6 +89,7 @@ def test_transcriptions(tmp_path):
             client.audio.transcriptions.create(model="tiny", file=("a.wav", b"words"))
 
 
+@pytest.mark.filterwarnings("ignore:this model answers one request at a time")
 def test_tool_calls(tmp_path):
     model, tokenizer = tiny_llama(max_position_embeddings=400), byte_tokenizer()
     shape = {"type": "function", "function": "{content}"}

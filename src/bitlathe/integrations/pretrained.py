@@ -11,10 +11,17 @@ from safetensors import SafetensorError
 from torch import nn
 
 from bitlathe.compat.transformers_loading import dropped_in_silence
+from bitlathe.integrations import hub
 from bitlathe.integrations.architectures import named_class
 from bitlathe.integrations.deferring import deferring
 from bitlathe.integrations.extras import require
 from bitlathe.integrations.importers import gguf
+from bitlathe.integrations.libraries import (
+    SENTENCE_TRANSFORMERS,
+    TRANSFORMERS,
+    LoadOptions,
+    wrapper_for,
+)
 from bitlathe.integrations.load import load as load_checkpoint
 from bitlathe.integrations.source import Source
 from bitlathe.jit.settings import verbose
@@ -75,7 +82,11 @@ def load(source: Source, dtype: torch.dtype = torch.float32, *, head: bool = Tru
     library.utils.logging.disable_progress_bar()
     if not diffusion:
         _require_trust(library, source)
-    if source.is_checkpoint:
+    if source.is_checkpoint and wrapper_for(source.config) is SENTENCE_TRANSFORMERS:
+        # The commands run only the transformers model inside, as they do when it is in float.
+        options = LoadOptions(trust_remote_code=source.trust_remote_code)
+        model = TRANSFORMERS.adapter.load(hub.fetch(source.name), source.config, options)
+    elif source.is_checkpoint:
         model = load_checkpoint(source.name, trust_remote_code=source.trust_remote_code)
     elif diffusion:
         model = _load_weights(_diffusers_class(library, source), source, torch_dtype=dtype)
