@@ -14,6 +14,7 @@ LORA_CLASSES = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")  # its clas
 # Where a layer keeps which adapters are on, and their scales. Were one renamed, it would count as a
 # part of the model again, and changing it would trace another graph.
 SWITCHES = ("_active_adapter", "_disable_adapters", "scaling")
+_DORA = "peft.tuners.lora.dora"
 
 Around = Callable[..., AbstractContextManager[object]]
 
@@ -46,18 +47,17 @@ def around_copies_to_train(around: Around) -> None:
     _wrap("peft.utils:ModulesToSaveWrapper", "update", around, consequence)
 
 
-def substitute_in_weight_norms(substitute: Callable[[Any], Any]) -> None:
-    """Have DoRA take its norms of `substitute(weight)`."""
-    owner = find(path := "peft.tuners.lora.dora:DoraLinearLayer")
-    if (original := getattr(owner, "get_weight_norm", None)) is None:
-        warn_of_missing(f"{path}.get_weight_norm", "a DoRA may warn that weights stay frozen")
+def substitute_in_dora_transposes(substitute: Callable[[Any], Any]) -> None:
+    """Have DoRA transpose `substitute(weight)`."""
+    if (original := find(f"{_DORA}:transpose")) is None:
+        warn_of_missing(f"{_DORA}:transpose", "a DoRA may warn that quantized weights stay frozen")
         return
 
     @wraps(original)
-    def get_weight_norm(layer: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(layer, substitute(weight), *args, **kwargs)
+    def transpose(weight: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(substitute(weight), *args, **kwargs)
 
-    owner.get_weight_norm = get_weight_norm
+    find(_DORA).transpose = transpose
 
 
 def around_fusing(around: Around) -> None:

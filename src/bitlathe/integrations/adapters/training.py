@@ -37,12 +37,12 @@ def _with_float_copy(
     yield
 
 
-def _decoded(weight: Any) -> Any:
-    """To transpose a table, DoRA makes a trainable parameter of it, which would draw a warning."""
-    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+def _as_no_parameter(weight: Any) -> Any:
+    """DoRA asks that the transpose of a parameter be trainable, which would draw a warning."""
+    return weight.detach() if isinstance(weight, QuantizedWeight) else weight
 
 
 private.around_new_filters(_as_torch_layer)
 private.around_copies_to_train(_with_float_copy)
-private.substitute_in_weight_norms(_decoded)
+private.substitute_in_dora_transposes(_as_no_parameter)
 take_over_layers()
