@@ -35,7 +35,7 @@ class _Recurrent(nn.Module):
         if is_pair := cell.startswith("lstm"):
             shapes.append((*leading, self.hidden_size))
         if hx is None:
-            return [input.new_zeros(shape) for shape in shapes]
+            return [input.new_zeros(*shape) for shape in shapes]  # loose sizes parse faster
         states = list(hx) if is_pair and isinstance(hx, (tuple, list)) else [hx]
         if len(states) != len(shapes) or not all(isinstance(each, Tensor) for each in states):
             wanted = "a pair of tensors (h, c)" if is_pair else "one tensor"
@@ -46,6 +46,10 @@ class _Recurrent(nn.Module):
                     f"the {name} state has shape {list(state.shape)}; expected size {list(shape)}"
                 )
         return states
+
+    def _named(self, names: Sequence[str]) -> list[Any]:
+        own = self._parameters  # an attribute of a module takes a microsecond to find
+        return [own[name] if name in own else getattr(self, name) for name in names]
 
     def _check_input(self, input: Tensor, axes: tuple[int, ...]) -> None:
         if not isinstance(input, Tensor):
@@ -96,7 +100,9 @@ class _Stack(_Recurrent, nn.RNNBase):
             data.unsqueeze(1) if unbatched else data,
             None if packed is None else packed.batch_sizes,
             states,
-            [weight for direction in self.all_weights for weight in direction],
+            self._named(
+                _stack_parameters(self.num_layers, self.bidirectional, self.bias, self.proj_size)
+            ),
             layers=self.num_layers,
             dropout=self.dropout if self.training else 0.0,
             bidirectional=self.bidirectional,
@@ -120,15 +126,18 @@ class _Step(_Recurrent, nn.RNNCellBase):
         if self._suits_torch(input):
             return super().forward(input, hx)
         states = self._initial_states(hx, input, *input.shape[:-1])
-        own = self._parameters  # an attribute of a module takes a microsecond to find
-        names = _STEP_PARAMETERS[: 4 if self.bias else 2]
-        parameters: list[Any] = [
-            own[name] if name in own else getattr(self, name) for name in names
-        ]
+        parameters = self._named(_STEP_PARAMETERS[: 4 if self.bias else 2])
         if input.dim() == 2:
             return _as_torch_state(run_layer(self._cell, input, states, parameters)[1:])
         _, *states = run_layer(self._cell, input[None], [s[None] for s in states], parameters)
         return _as_torch_state([state[0] for state in states])
+
+
+def _stack_parameters(layers: int, bidirectional: bool, bias: bool, projected: int) -> list[str]:
+    """Their names, in the order of `all_weights`."""
+    kinds = _STEP_PARAMETERS[: 4 if bias else 2] + (("weight_hr",) if projected else ())
+    directions = ("", "_reverse") if bidirectional else ("",)
+    return [f"{kind}_l{n}{way}" for n in range(layers) for way in directions for kind in kinds]
 
 
 def _reordered(states: list[Tensor], order: Tensor | None) -> list[Tensor]:

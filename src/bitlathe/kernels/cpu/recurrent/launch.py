@@ -121,13 +121,17 @@ def _multiplier(target: Target, quantized: QuantizedProduct | None) -> Multiplie
     return Multiplier(Arithmetic(weights, route, product), PACKED, quantized.inputs)
 
 
+def _floats(x: Tensor) -> Tensor:
+    return x if x.dtype is torch.float32 else x.float()  # the test is quicker than the call
+
+
 def _readable(matrices: Sequence[LayerMatrix]) -> list[Tensor | None]:
     """In float32, with any compensation folded into the bias."""
     parts: list[Tensor | None] = []
     for data, bias, layout, grid, compensation in matrices:
         if compensation is not None:
             bias = compensation if bias is None else compensation + bias
-        parts += data if layout else data.float(), None if bias is None else bias.float(), grid
+        parts += data if layout else _floats(data), None if bias is None else _floats(bias), grid
     return parts
 
 
@@ -142,9 +146,9 @@ def build(target: Target, problem: RecurrentProblem) -> RecurrentKernel:
     count = len(cell.states)
 
     def forward(layer: LayerCall) -> Outcome:
-        x, (h, *rest) = layer.x.float(), layer.states
-        h = on_grid(h.float(), layer.matrices[1].grid)
-        given = [x, h, h.clone(), *[state.float().clone() for state in rest]]
+        x, (h, *rest) = _floats(layer.x), layer.states
+        h = on_grid(_floats(h), layer.matrices[1].grid)
+        given = [x, h, h.clone(), *[_floats(state).clone() for state in rest]]
         # A chunk's inputs have all been read by the time that its first output is written.
         if layer.spare_input and x.shape[1] == h.shape[1]:
             given.append(x)
