@@ -39,3 +39,13 @@ def test_recurrent_layers_at_every_length(layer):
         (y, states), (expected, expected_states) = planned(model, x), eager(x)
         assert error(y, expected) < 1e-3 and error(states[-1], expected_states[-1]) < 1e-3
         assert is_native(choices := bl.explain(model, x)), [c.rejected for c in choices]
+
+
+def test_torchs_own_recurrent_layers_run_in_the_plan():
+    eager = nn.Sequential(bl.nn.Linear(32, 64), nn.LSTM(64, 64, batch_first=True)).eval()
+    model = bl.compile(copy.deepcopy(eager))
+    x = torch.randn(2, 5, 32)
+    assert error(planned(model, x)[0], eager(x)[0]) < 1e-5
+    steps = [choice.op for choice in bl.explain(model, x)]
+    assert steps.count("plan") == steps.count("recurrent") == 1
+    assert type(model[1]) is nn.LSTM

@@ -14,6 +14,8 @@ from bitlathe.graph import interrupts
 from bitlathe.graph.adapters import ScalesForDynamo
 from bitlathe.graph.backend import backend
 from bitlathe.graph.eager import eager_choice, reason_of
+from bitlathe.kernels.requirements import F32_OR_HALF
+from bitlathe.nn._recurrent_stack import FusedRecurrence
 
 # The frames that Dynamo has failed on during the call in progress, and why.
 _FAILURES: ContextVar[dict[CodeType, str]] = ContextVar("failures")
@@ -23,9 +25,19 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return call_eagerly(module, *args, **kwargs)
 
 
-def _is_one_operator(module: nn.Module) -> bool:
+def _call_fusing(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Dynamo would unroll torch's own recurrent modules, and trace again for every length."""
-    return not isinstance(module, nn.RNNBase) or type(module).__module__.startswith("bitlathe.")
+    with FusedRecurrence():
+        return call_eagerly(module, *args, **kwargs)
+
+
+def _torchs_recurrent_layers(model: nn.Module) -> list[nn.Module]:
+    layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    return [layer for layer in layers if not type(layer).__module__.startswith("bitlathe.")]
+
+
+def _has_a_kernel(layer: nn.Module) -> bool:
+    return all(x.is_cpu and x.dtype in F32_OR_HALF.allowed for x in layer.parameters())
 
 
 class DynamoCall:
@@ -34,8 +46,11 @@ class DynamoCall:
     def __init__(self, module: nn.Module, most_graphs: int, *, generates: bool) -> None:
         self._module, self._scales = module, ScalesForDynamo(module)
         self._hopeless: dict[CodeType, str] = {}
+        recurrent = _torchs_recurrent_layers(module)
+        allows_rnn = all(map(_has_a_kernel, recurrent))
+        call = _call_fusing if recurrent and allows_rnn else _call
         # Dynamo keeps a few graphs for each code object, so every model needs one of its own.
-        own = FunctionType(_call.__code__.replace(co_name=f"call_{id(self)}"), globals())
+        own = FunctionType(call.__code__.replace(co_name=f"call_{id(self)}"), globals())
         self._traced = supervised(
             own,
             backend,
@@ -44,7 +59,7 @@ class DynamoCall:
             specialize_float=True,
             automatic_dynamic_shapes=not generates,  # each cache would get a length of its own
             skip_nnmodule_hook_guards=False,
-            allow_rnn=all(map(_is_one_operator, module.modules())),
+            allow_rnn=allows_rnn,
             recompile_limit=most_graphs,
         )
 
