@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from bitlathe.compat.torch import empty_strided_cpu, is_func_transform_active
+from bitlathe.compat.torch import is_func_transform_active
 from bitlathe.dispatch import ISA_LIMIT, Choice, record
 from bitlathe.dispatch.isa import REFERENCE
 from bitlathe.formats.qtypes import CodeType, Grid
@@ -27,7 +27,7 @@ from bitlathe.kernels.problems.elementwise import (
 from bitlathe.kernels.reference.elementwise import evaluate
 from bitlathe.kernels.tables.elementwise import ELEMENTWISE
 from bitlathe.ops._memo import Memo
-from bitlathe.ops._operands import PLAIN_CLASSES, has_address, is_observed
+from bitlathe.ops._operands import PLAIN_CLASSES, allocator, has_address, is_observed
 
 _Operand = tuple[Element, Shape, Shape, torch.device, type]  # strides follow the shape
 
@@ -84,9 +84,8 @@ def _allocator(
 ) -> Callable[[], Tensor]:
     if isinstance(output, CodeType):
         shape, output = output.stored_shape(shape), output.stored_dtype
-    if unseen and device.type == "cpu":  # Inductor's allocator skips torch's parser and dispatcher
-        strides = contiguous_strides(shape)
-        return partial(empty_strided_cpu, tuple(shape), strides, output)
+    if unseen:
+        return allocator(shape, contiguous_strides(shape), output, device)
     return partial(torch.empty, shape, dtype=output, device=device)
 
 

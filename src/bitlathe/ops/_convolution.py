@@ -19,7 +19,7 @@ from bitlathe.kernels.problems.geometry import Geometry
 from bitlathe.kernels.tables.conv import CONV, settle_conv_route
 from bitlathe.ops._conv_settings import Settings, per_axis
 from bitlathe.ops._layer_operator import Launch, LayerOperator
-from bitlathe.ops._operands import autocast, require_device
+from bitlathe.ops._operands import allocator, autocast, require_device
 from bitlathe.ops._qweight import QWeight
 from bitlathe.ops._registry import DEQUANTIZE_OP, header_of
 
@@ -70,9 +70,10 @@ class _Convolution(LayerOperator):
             ConvProblem(geometry, format, route, name == "auto", x.dtype, device, last)
         )
         strides = torch.empty(shape, device="meta", memory_format=order).stride()
+        allocate = allocator(shape, strides, x.dtype, x.device)
 
         def launch(x: Tensor, buffer: Tensor, bias: Tensor | None) -> Tensor:
-            out = x.new_empty_strided(shape, strides)
+            out = allocate()
             if shape[0]:
                 kernel(x, buffer, bias, out)
             return out

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from bitlathe.dispatch import Choice, record
+from bitlathe.kernels.axes import contiguous_strides
 from bitlathe.kernels.problems.linear import (
     MANY_ROWS,
     GradientProblem,
@@ -18,7 +19,7 @@ from bitlathe.kernels.problems.linear import (
 from bitlathe.kernels.tables.backward import LINEAR_BACKWARD, rounding_route
 from bitlathe.kernels.tables.linear import LINEAR, settle_route
 from bitlathe.ops._layer_operator import Launch, LayerOperator
-from bitlathe.ops._operands import is_observed, is_plain, require_device, require_tensor
+from bitlathe.ops._operands import allocator, is_observed, is_plain, require_device, require_tensor
 from bitlathe.ops._qweight import QWeight, require_qweight
 from bitlathe.ops._registry import DEQUANTIZE_OP, header_of, weight_of
 from bitlathe.ops._rounding import ROUNDS_GRADIENTS
@@ -65,9 +66,10 @@ class _Linear(LayerOperator):
             LinearProblem(format, route, x.dtype, device, min(rows, MANY_ROWS))
         )
         call = _bound(kernel, weight)
+        allocate = allocator(shape, contiguous_strides(shape), x.dtype, x.device)
 
         def launch(x: Tensor, buffer: Tensor, bias: Tensor | None) -> Tensor:
-            out = x.new_empty(*shape)  # torch parses loose sizes faster than a tuple
+            out = allocate()
             if rows:
                 call(x, buffer, bias, out, rows)
             return out

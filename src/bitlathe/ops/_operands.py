@@ -1,10 +1,14 @@
 """Telling tensors that a kernel may read from those that must go through torch's dispatcher."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from bitlathe.compat.torch import (
+    empty_strided_cpu,
     has_dispatch_mode,
     is_forward_ad_active,
     is_func_grad_active,
@@ -67,6 +71,15 @@ def readable(
     """`tensor` as a kernel can read it. For operators' implementations, below the dispatcher."""
     require_memory(name, tensor)
     return tensor.resolve_neg().contiguous(memory_format=order)
+
+
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """For the results of calls that no tracer sees. On a CPU it skips torch's dispatcher."""
+    if device.type == "cpu" and all(shape):
+        return partial(empty_strided_cpu, tuple(shape), tuple(strides), dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ def gemm(
     key = options_key(values, "gemm", kinds, compute, out_dtype)
     if recalled := recall(key, values):
         plan, tensors = recalled
-        scalars = [rounded(number, plan.types[-1], plan.types[-1]) for number in numbers]
+        working = plan.types[-1]
+        scalars = rounded(numbers[0], working, working), rounded(numbers[1], working, working)
         if scalars[0] != 0:
             if c is None:
                 tensors.append(tensors[0].new_empty(*plan.last[0], dtype=plan.last[1]))

@@ -1,7 +1,7 @@
 """GEMM on the matmul driver: A is the rows, B a strided source, and alpha and beta the epilogue."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from torch import Tensor
 
@@ -53,9 +53,12 @@ def _bind(
         read = [MatrixSlots(Argument(3)), *[MatrixSlots(Argument(4)), c] * reads_c]
         return NativeCall([kernel.step(target, x, m, k, [Layer(weights, n, c)], read, instances)])
 
+    @lru_cache(maxsize=1)  # they seldom change between calls
+    def for_scalars(alpha: float, beta: float) -> tuple[NativeCall, int, int]:
+        return native(beta != 0), scalar_bits(alpha, total), scalar_bits(beta, total)
+
     def call(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        run, (a, b, c) = native(scalars[1] != 0), map(Tensor.data_ptr, tensors)
-        alpha, beta = scalar_bits(scalars[0], total), scalar_bits(scalars[1], total)
+        (run, alpha, beta), (a, b, c) = for_scalars(*scalars), map(Tensor.data_ptr, tensors)
         for into_a, into_b, into_c in offsets:
             run(a + into_a, b + into_b, c + into_c, alpha, beta)
 
