@@ -12,7 +12,7 @@ from transformers import masking_utils
 
 import bitlathe as bl
 from bitlathe.dispatch import best_target
-from bitlathe.graph.saved import encoding, store
+from bitlathe.graph.saved import encoding, keys, store
 from bitlathe.jit.quotas import PLANS
 from graph.test_transformers import bert
 from integrations.test_architectures import answer, tiny_model
@@ -64,6 +64,42 @@ def test_whatever_changes_the_graph_is_traced_anew(saving, monkeypatch, tmp_path
     monkeypatch.setattr(masking_utils, "sdpa_mask", lambda *a, **k: original(*a, **k))
     planned(fresh(model), TOKENS)  # a patch of the user's: nothing is read, and nothing saved
     assert len(saving) == 4 and len([*tmp_path.glob("*.plan")]) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "patch"),
+    [
+        (torch, "relu", torch.tanh),
+        (torch.nn.functional, "logsigmoid", torch.tanh),
+        (torch.Tensor, "flatten", lambda x, *_: -x.reshape(-1)),
+        (torch.nn.InstanceNorm1d.__base__, "_apply_instance_norm", lambda _, x: x),
+        (torch.nn.Flatten, "start_dim", 1),
+    ],
+)
+def test_a_patch_of_torch_is_not_given_a_graph_without_it(saving, monkeypatch, owner, name, patch):
+    layers = torch.nn.InstanceNorm1d(2), torch.nn.ReLU(), torch.nn.LogSigmoid(), torch.nn.Flatten()
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(3, 2, 8)
+    del model[3].start_dim
+    monkeypatch.setattr(torch.nn.Flatten, "start_dim", 0, raising=False)
+    planned(fresh(model), x)
+    monkeypatch.setattr(owner, name, patch)
+    torch.testing.assert_close(planned(fresh(model), x), model(x))
+    assert len(saving) == 2
+
+
+def test_a_method_of_another_module_is_traced_with_its_attributes(saving):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 1, 8).eval(), torch.randn(3, 8)
+    layer.activation = (activation := torch.nn.LeakyReLU()).forward
+    model = bl.compile(layer)
+    before, activation.negative_slope = planned(model, x), 0.9
+    assert error(planned(model, x), before) > 0.01
+    assert len(saving) == 2
+
+
+def test_nothing_is_saved_of_a_file_that_was_edited_after_its_import(saving, monkeypatch):
+    monkeypatch.setattr(keys, "STARTED", 0)
+    planned(fresh(torch.nn.ReLU()), torch.ones(3))
+    assert len(saving) == 1 and not PLANS.used_bytes()
 
 
 def test_the_least_recently_used_go_first(saving, monkeypatch, tmp_path):

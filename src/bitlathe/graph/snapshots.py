@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bitlathe.compat.collector import collecting_rarely
 from bitlathe.compat.torch import dict_version, layout_check
 from bitlathe.graph.adapters import UNTRACED, StandIns
-from bitlathe.graph.specs import Flattener, ForeignError, functions_in
+from bitlathe.graph.specs import Flattener, ForeignError, defaults_in, functions_in
 from bitlathe.nn._weight import QuantizedWeight
 
 _END = (object(),)
@@ -53,7 +53,8 @@ class Snapshot:
             else None
             for x in self.weights
         )
-        self.kind: Hashable = self.spec, self._layouts, self._code, formats, functions
+        defaults = tuple(map(defaults_in, self.classes))
+        self.kind: Hashable = self.spec, self._layouts, self._code, formats, functions, defaults
 
     def is_current(self) -> bool:
         """Whether nothing has changed but, perhaps, the values within weights.

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from bitlathe.compat.torch import BoundHook
 
 Spec = tuple[Any, ...]  # one of these kinds, and then what that kind needs
-_LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN = range(5)
+_LEAF, _VALUE, _TUPLE, _HOLDER, _AGAIN, _METHOD = range(6)
 
 MODEL_LIBRARIES = {"transformers", "kernels", "peft", "diffusers", "timm", "torchvision"}
 _LIBRARIES = {"torch", "bitlathe", *MODEL_LIBRARIES}
@@ -30,7 +30,8 @@ _IMPORTED |= {"accelerate", "huggingface_hub", "safetensors"}
 _CONSTANTS = {NoneType, bool, int, float, str, bytes, range, re.Pattern, torch.dtype, torch.device}
 _CONSTANTS |= {type(Path())}
 _CONTAINERS = {tuple, list, set, dict, OrderedDict}
-_CODE = (type, FunctionType, BuiltinFunctionType, MethodType, partial)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial)
+_CODE = (type, *_FUNCTIONS)
 # Attributes of modules that serve saving, training or `generate()`, and that its copy does without.
 _UNREAD = {"_compiled_call_impl", "_weight_conversions", "hf_quantizer"}
 _UNREAD |= {"generate", "generation_config"} | {
@@ -81,6 +82,8 @@ class Flattener:
             return _LEAF, self._number(value, self.leaves)
         if isinstance(value, _CODE):
             _require_library(value)
+            if kind is MethodType and isinstance(value.__self__, nn.Module):
+                return _METHOD, value.__func__, self._spec(value.__self__)
             return _VALUE, value, kind
         if kind not in _CONTAINERS:
             _require_library(kind)
@@ -118,6 +121,8 @@ def unflattened(spec: Spec, leaves: Sequence[Any], holders: Sequence[Any] = ()) 
             return leaves[spec[1]]
         if spec[0] == _AGAIN:
             return made[spec[1]]
+        if spec[0] == _METHOD:
+            return MethodType(spec[1], build(spec[2]))
         if spec[0] == _TUPLE:
             make: Any = getattr(spec[1], "_make", spec[1])  # named tuples have the former
             return make(map(build, spec[2]))
@@ -147,11 +152,16 @@ def functions_in(namespace: Mapping[str, Any]) -> tuple[Any, ...]:
         value
         for name, value in list(namespace.items())
         # Dynamo leaves its own among the globals of code that it has read.
-        if isinstance(value, FunctionType | MethodType | partial) and not name.startswith("__")
+        if isinstance(value, _FUNCTIONS) and not name.startswith("__")
     )
-    for function in functions:
+    for function in (x for x in functions if type(x) is not BuiltinFunctionType):
         _require_library(function, _IMPORTED)
     return functions
+
+
+def defaults_in(kind: type) -> tuple[Any, ...]:
+    """The constants of a class, which its instances read as if they were their own."""
+    return tuple(x for x in vars(kind).items() if type(x[1]) in _CONSTANTS and x[0][0] != "_")
 
 
 def _fields_of(value: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ those two can find its machine code.
 """
 
 import hashlib
+import time
 import uuid
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -28,7 +29,7 @@ def source_digest(package: Path) -> str:
 
 
 # Taken on import, since an upgrade may replace the files under a running process.
-SOURCE_DIGEST = source_digest(Path(__file__).parents[1])
+SOURCE_DIGEST, STARTED = source_digest(Path(__file__).parents[1]), time.time()
 
 
 class _OpaqueError(Exception):

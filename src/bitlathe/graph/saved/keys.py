@@ -14,7 +14,7 @@ from bitlathe.dispatch.isa import limits, target_objection
 from bitlathe.graph.saved import UnsavableError
 from bitlathe.graph.specs import MODEL_LIBRARIES
 from bitlathe.jit.cache import key_for
-from bitlathe.jit.fingerprints import SOURCE_DIGEST
+from bitlathe.jit.fingerprints import SOURCE_DIGEST, STARTED
 from bitlathe.jit.targets import TARGETS
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
@@ -41,12 +41,19 @@ def _installed_version(package: str) -> str | None:
 def _version_of(path: Path) -> tuple[str, int, int]:
     """Python's own test of whether a source has changed."""
     status = path.stat()
+    if status.st_mtime > STARTED:
+        raise UnsavableError(f"{path} has changed since the program started")
     return str(path), status.st_size, status.st_mtime_ns
 
 
 def _modules_behind(classes: Iterable[type]) -> list[str]:
-    """The libraries' files that define these classes, and all that those import from."""
+    """The libraries' files that define these classes, and all that those import from.
+
+    Of torch, whose files import all of it, only the classes' own and the operators' count.
+    """
     found, waiting = set[str](), list[Any](classes)
+    homes = {x.__module__ for kind in waiting for x in kind.__mro__}
+    of_torch = {"torch", "torch.nn.functional", *(x for x in homes if x.startswith("torch."))}
     while waiting:
         code = waiting.pop()
         for name in {x.__module__ for x in getattr(code, "__mro__", [code])} - found:
@@ -54,7 +61,7 @@ def _modules_behind(classes: Iterable[type]) -> list[str]:
                 found.add(name)
                 values = list(vars(sys.modules[name]).values())
                 waiting += (x for x in values if issubclass(type(x), type | FunctionType))
-    return sorted(found)
+    return sorted(found | of_torch)
 
 
 def _code_of(name: str) -> Iterator[str]:
@@ -69,7 +76,7 @@ def _code_of(name: str) -> Iterator[str]:
             if type(value) is FunctionType and not attribute.startswith("__"):
                 _require_installed(value)
                 yield f"{attribute} {value.__code__.co_filename} {value.__code__.co_firstlineno}"
-            elif type(value) is partial:
+            elif type(value) in (partial, BuiltinFunctionType):
                 yield f"{attribute} {_spelled(value)}"
 
 
