@@ -82,7 +82,7 @@ class Flattener:
             return _LEAF, self._number(value, self.leaves)
         if isinstance(value, _CODE):
             _require_library(value)
-            if kind is MethodType and isinstance(value.__self__, nn.Module):
+            if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
                 return _METHOD, value.__func__, self._spec(value.__self__)
             return _VALUE, value, kind
         if kind not in _CONTAINERS:
