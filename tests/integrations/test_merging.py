@@ -127,6 +127,17 @@ def test_a_merged_language_model_saves_and_loads(make, targets, options, tied, t
     assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == tied
 
 
+@pytest.mark.parametrize("is_deleted", [True, False])
+def test_a_model_saves_after_transformers_has_loaded_an_adapter(is_deleted, tmp_path):
+    adapted(causal_model(), ["v_proj"]).save_pretrained(tmp_path / "adapter")
+    model = bl.quantize(causal_model(), INT4)
+    model.load_adapter(tmp_path / "adapter")
+    if is_deleted:
+        model.delete_adapter("default")
+    bl.merge_adapters(model).save_pretrained(tmp_path / "model")
+    assert torch.equal(bl.load(tmp_path / "model")(TOKENS).logits, model(TOKENS).logits)
+
+
 @pytest.mark.parametrize("quantized_first", [True, False])
 def test_what_peft_adds_is_trainable(quantized_first):
     config = LoraConfig(r=16, target_modules=["1"], modules_to_save=["3"])

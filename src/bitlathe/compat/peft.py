@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 from bitlathe.compat import find, warn_of_missing
+from bitlathe.compat.transformers_loading import save_under_own_keys
 
 LORA_LOADERS = "diffusers.loaders.peft"  # it imports the pipelines' loader too
 LORA_LAYERS = "peft.tuners.lora.layer"
@@ -95,5 +96,6 @@ def chosen_copy(module: Any) -> Any:
 
 def forget_adapters(model: Any) -> None:
     """What PEFT, transformers and diffusers note on a model that holds adapters."""
-    for name in ("peft_config", "_hf_peft_config_loaded"):
-        vars(model).pop(name, None)
+    vars(model).pop("peft_config", None)
+    if vars(model).pop("_hf_peft_config_loaded", None) is not None:
+        save_under_own_keys(model)  # and not under those of the last adapter's file
