@@ -102,6 +102,10 @@ def test_numbers_that_no_fit_makes_are_refused():
     header, coded = deserialize(bl.QWeight.from_float(torch.randn(8, 8), "fp8")._to_canonical())
     with pytest.raises(ValueError, match="codes are damaged"):
         deserialize(serialize(header, replace(coded, codes=coded.codes | 0x7F)))
+    header, coded = deserialize(bl.QWeight.from_float(torch.randn(8, 256), "int4")._to_canonical())
+    coded.scaling[3, 0, header.format.scale_block.first_float] = -1  # a NaN
+    with pytest.raises(ValueError, match="scales are damaged"):
+        deserialize(serialize(header, coded))
     header, coded = deserialize(bl.QWeight.from_float(torch.randn(8, 8), REFINED)._to_canonical())
     coded.extras["ramps"][0, 3] = 3000
     with pytest.raises(ValueError, match="codebook is damaged"):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import bitlathe as bl
+from bitlathe.formats.huge_pages import HUGE_PAGE
 from bitlathe.jit.quotas import PACKED_WEIGHTS
 from bitlathe.models.checkpoints import packed_copies
 from tiny_models import TOKENS, causal_model
@@ -80,6 +81,13 @@ def test_a_damaged_or_stale_copy_is_made_anew(copies, tmp_path):
     with pytest.raises(ValueError, match="damaged"):
         loaded(folder)
     assert not copies()
+
+
+def test_a_copy_is_written_a_huge_page_at_a_time():
+    pieces = [os.urandom(size) for size in (5, HUGE_PAGE - 5, 0, 2 * HUGE_PAGE + 9, 3)]
+    written = [bytes(page) for page in packed_copies._in_huge_pages(pieces)]
+    assert [*map(len, written)] == [HUGE_PAGE] * 3 + [12]
+    assert b"".join(written) == b"".join(pieces)
 
 
 def test_loads_at_once_make_one_copy(copies, tmp_path):

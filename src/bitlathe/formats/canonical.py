@@ -264,8 +264,8 @@ def has_unsound_codes(format: WeightFormat) -> bool:
 
 def require_sound(coded: Coded) -> Coded:
     """Refuse numbers from a file that no fit could have made: kernels assume there are none."""
-    number, scaling = coded.format.number, coded.format.group_scaling(coded.scaling)
-    if not all(array.isfinite().all() for array in (scaling, *coded.extras.values())):
+    number = coded.format.number
+    if not (_has_finite_scaling(coded) and all(x.isfinite().all() for x in coded.extras.values())):
         raise ValueError("the weight's scales are damaged: some are NaN or infinite")
     if math.isnan(number.levels.max()) and number.decode(coded.codes).isnan().any():
         raise ValueError("the weight's codes are damaged: some are NaN or infinite")
@@ -279,6 +279,16 @@ def require_sound(coded: Coded) -> Coded:
         if (order.sort().values != columns).any():
             raise ValueError("the weight's permutation is damaged: it leaves out a column")
     return coded
+
+
+def _has_finite_scaling(coded: Coded) -> bool:
+    """Unpacking scale blocks is slower than repacking the codes. A bound mostly spares it."""
+    format, records = coded.format, coded.scaling
+    if (block := format.scale_block) and records.numel():
+        floats = records[..., block.first_float :].view(format.scale_dtype).float()
+        if (floats.abs().max() * 2**block.bits).isfinite():
+            return True
+    return bool(format.group_scaling(records).isfinite().all())
 
 
 def _dtype_named(name: object, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:

@@ -14,10 +14,11 @@ import hashlib
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
@@ -26,6 +27,7 @@ from torch import Tensor
 from bitlathe.formats import panels
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.checksum import bytes_of
+from bitlathe.formats.huge_pages import HUGE_PAGE
 from bitlathe.formats.panels import Panels
 from bitlathe.jit.cache import key_for
 from bitlathe.jit.fingerprints import source_digest
@@ -92,7 +94,7 @@ class PackedCopy:
 
     def _write(self, pack: Callable[[str], Tensor]) -> None:
         """The caller holds the lock, so one draft serves all, and a killed process leaves one."""
-        draft, checksums = PACKED_WEIGHTS.path("draft"), []
+        draft = PACKED_WEIGHTS.path("draft")
         for old in (draft, self._path):
             old.unlink(missing_ok=True)
         if self._end > shutil.disk_usage(draft.parent).free * _SHARE_OF_DISK:
@@ -101,15 +103,19 @@ class PackedCopy:
         try:
             draft.touch(0o600)
             with draft.open("wb") as file:
-                for buffer in map(pack, self._keys):
-                    checksums.append(checksum(buffer))
-                    file.write(bytes_of(buffer))
-                    file.write(bytes(-len(buffer) % _PAGE))
-                file.write(self._seal(checksums))
+                file.writelines(_in_huge_pages(self._contents(pack)))
             if self._origin_now() == self._origin:  # or the checkpoint has changed meanwhile
                 draft.replace(self._path)
         finally:
             draft.unlink(missing_ok=True)
+
+    def _contents(self, pack: Callable[[str], Tensor]) -> Iterator[Any]:
+        checksums = []
+        for buffer in map(pack, self._keys):
+            checksums.append(checksum(buffer))
+            yield bytes_of(buffer)
+            yield bytes(-len(buffer) % _PAGE)
+        yield self._seal(checksums)
 
     def _origin_now(self) -> list[tuple[int, ...]]:
         """Any write to a file changes its ctime, even if its mtime is set back afterwards."""
@@ -120,3 +126,14 @@ class PackedCopy:
     def _seal(self, checksums: Iterable[int]) -> bytes:
         facts = self._name, self._origin, _LAYOUT, [*checksums]
         return hashlib.sha256(repr(facts).encode()).digest()
+
+
+def _in_huge_pages(pieces: Iterable[Any]) -> Iterator[memoryview]:
+    """Linux caches a part of a file in a huge page only if one write covers all of that page."""
+    page, filled = memoryview(bytearray(HUGE_PAGE)), 0
+    for piece in map(memoryview, pieces):
+        while count := min(len(piece), HUGE_PAGE - filled):
+            page[filled : filled + count], piece = piece[:count], piece[count:]
+            if (filled := (filled + count) % HUGE_PAGE) == 0:
+                yield page
+    yield page[:filled]
