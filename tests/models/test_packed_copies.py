@@ -85,7 +85,7 @@ def test_a_damaged_or_stale_copy_is_made_anew(copies, tmp_path):
 
 def test_a_copy_is_written_a_huge_page_at_a_time():
     pieces = [os.urandom(size) for size in (5, HUGE_PAGE - 5, 0, 2 * HUGE_PAGE + 9, 3)]
-    written = [bytes(page) for page in packed_copies._in_huge_pages(pieces)]
+    written = [bytes(page) for page in packed_copies._in_huge_pages(map(memoryview, pieces))]
     assert [*map(len, written)] == [HUGE_PAGE] * 3 + [12]
     assert b"".join(written) == b"".join(pieces)
 

@@ -18,7 +18,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
@@ -109,13 +108,13 @@ class PackedCopy:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _contents(self, pack: Callable[[str], Tensor]) -> Iterator[Any]:
+    def _contents(self, pack: Callable[[str], Tensor]) -> Iterator[memoryview]:
         checksums = []
         for buffer in map(pack, self._keys):
             checksums.append(checksum(buffer))
             yield bytes_of(buffer)
-            yield bytes(-len(buffer) % _PAGE)
-        yield self._seal(checksums)
+            yield memoryview(bytes(-len(buffer) % _PAGE))
+        yield memoryview(self._seal(checksums))
 
     def _origin_now(self) -> list[tuple[int, ...]]:
         """Any write to a file changes its ctime, even if its mtime is set back afterwards."""
@@ -128,10 +127,10 @@ class PackedCopy:
         return hashlib.sha256(repr(facts).encode()).digest()
 
 
-def _in_huge_pages(pieces: Iterable[Any]) -> Iterator[memoryview]:
+def _in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
     """Linux caches a part of a file in a huge page only if one write covers all of that page."""
     page, filled = memoryview(bytearray(HUGE_PAGE)), 0
-    for piece in map(memoryview, pieces):
+    for piece in pieces:
         while count := min(len(piece), HUGE_PAGE - filled):
             page[filled : filled + count], piece = piece[:count], piece[count:]
             if (filled := (filled + count) % HUGE_PAGE) == 0:

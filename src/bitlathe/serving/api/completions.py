@@ -25,6 +25,10 @@ from bitlathe.serving.writer import TooLongError, Writer
 Json = dict[str, Any]
 Event = tuple[int, str | None]  # a choice's number, and its next text or None at its end
 
+# Waking the HTTP thread and the client takes a core from the model, so the chunks of a stream go
+# out together, about as often as a screen can show them.
+_SECONDS_BETWEEN_WRITES = 0.03
+
 
 class Completions:
     def __init__(self, subject: Pretrained, service: Service) -> None:
@@ -108,13 +112,18 @@ class Completions:
 
     def _start(
         self, request: Request, answers: list[Answer], streams: bool
-    ) -> AsyncIterator[Event]:
+    ) -> AsyncIterator[list[Event]]:
         self._service.require_room(len(self._open) + len(answers) - self._service.slots)
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | None]()
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[list[Event] | None]()
+        held, due = list[Event](), 0.0
 
         def send(number: int, text: str | None = None) -> None:
-            with suppress(RuntimeError):  # the server has been stopped
-                loop.call_soon_threadsafe(events.put_nowait, (number, text))
+            nonlocal held, due
+            held.append((number, text))
+            if text is None or time.monotonic() >= due:
+                with suppress(RuntimeError):  # the server has been stopped
+                    loop.call_soon_threadsafe(events.put_nowait, held)
+                held, due = [], time.monotonic() + _SECONDS_BETWEEN_WRITES
 
         def release(_: object) -> None:
             self._open.difference_update(answers)
@@ -122,16 +131,16 @@ class Completions:
                 answer.is_cancelled = True
             events.put_nowait(None)
 
-        async def until_all_end() -> AsyncIterator[Event]:
+        async def until_all_end() -> AsyncIterator[list[Event]]:
             try:
-                for _ in answers:
-                    while (event := await events.get()) and event[1] is not None:
-                        yield event
-                    if event is None:
+                for _ in answers:  # an end is the last event of its list
+                    while (some := await events.get()) and some[-1][1] is not None:
+                        yield some
+                    if some is None:
                         raise Refusal("the client has gone", 499)
-                    if error := answers[event[0]].error:
+                    if error := answers[some[-1][0]].error:
                         raise Refusal(f"the model failed: {error}", 500)
-                    yield event
+                    yield some
             finally:
                 watcher.cancel()
 
@@ -163,7 +172,9 @@ class _Reply:
         choices = [self._last(number, streamed=False) for number in range(len(self.answers))]
         return self._head | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
 
-    async def stream(self, events: AsyncIterator[Event], with_usage: bool) -> AsyncIterator[str]:
+    async def stream(
+        self, events: AsyncIterator[list[Event]], with_usage: bool
+    ) -> AsyncIterator[str]:
         def chunk(*choices: Json, **more: Any) -> str:
             fields = self._head | {"object": self.kinds[1], "choices": choices} | more
             return f"data: {json.dumps(fields)}\n\n"
@@ -171,9 +182,11 @@ class _Reply:
         try:
             for opening in self._openings():
                 yield chunk(opening)
-            async for number, text in events:
-                last = text is None
-                yield chunk(self._last(number, streamed=True) if last else self._next(number, text))
+            async for some in events:
+                yield "".join(
+                    chunk(self._last(n, streamed=True) if text is None else self._next(n, text))
+                    for n, text in some
+                )
         except Refusal as refusal:
             yield f"data: {json.dumps(refusal.body())}\n\n"
             return
