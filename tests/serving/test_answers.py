@@ -83,6 +83,17 @@ def test_a_prefix_is_read_once_and_no_fork_disturbs_another(model):
     assert [answer.cached_tokens for answer in later] == [107, 70, 63, 99]
 
 
+def test_requests_that_arrive_together_share_their_start(model):
+    subject, start = Pretrained(model, TOKENIZER), list(range(200))
+
+    def burst():
+        return [Answer([*start, n], 8, Settings(1.0, seed=n)) for n in range(4)]
+
+    answers, alone = burst(), [written(Writer(subject, 256), x)[0][0] for x in burst()]
+    assert written(Writer(subject, 256), *answers)[0] == alone
+    assert [answer.cached_tokens for answer in answers] == [0, 0, 200, 200]
+
+
 def test_an_answer_that_fails_takes_no_other_with_it(model):
     writer, bad = Writer(Pretrained(model, TOKENIZER), 256), Settings(1.0, logit_bias={3: np.nan})
     answers = [Answer([1, 2], 4, settings) for settings in (bad, Settings())]

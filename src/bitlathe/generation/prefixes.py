@@ -1,5 +1,6 @@
 """The caches of recent texts, so that a conversation's next turn reads only what is new."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,11 @@ class _Text(NamedTuple):
     tokens: Array
     cache: KVCache
 
+    @classmethod
+    def of(cls, sequence: Sequence) -> "_Text":
+        """As much of it as has been read."""
+        return cls(np.array(sequence.tokens[: sequence.cache.length]), sequence.cache)
+
     def common(self, tokens: Array) -> int:
         """How many tokens both start with."""
         length = min(len(tokens), len(self.tokens))
@@ -27,10 +33,10 @@ class Prefixes:
     def __init__(self, most_bytes: float) -> None:
         self._most_bytes, self._texts = most_bytes, list[_Text]()
 
-    def resume(self, sequence: Sequence) -> int:
+    def resume(self, sequence: Sequence, running: Iterable[Sequence] = ()) -> int:
         """Give a new sequence the longest start that is known. Returns the tokens that it skips."""
         tokens = np.array(sequence.tokens[:-1])  # the last must be read, for its logits
-        for text in self._texts:
+        for text in (*self._texts, *map(_Text.of, running)):
             length = text.common(tokens)
             if length > sequence.cache.length and text.cache.can_crop(length):
                 sequence.cache = text.cache.fork(length)
@@ -39,8 +45,7 @@ class Prefixes:
     def keep(self, sequence: Sequence) -> None:
         """Take over the cache of a sequence that is finished with."""
         sequence.drop_drafts()
-        cache = sequence.cache
-        new = _Text(np.array(sequence.tokens[: cache.length]), cache)
+        new, layout = _Text.of(sequence), sequence.cache.layout
         texts = [old for old in self._texts if old.common(new.tokens) < len(old.tokens)] + [new]
-        sizes = np.cumsum([cache.layout.bytes_for(len(text.tokens)) for text in reversed(texts)])
+        sizes = np.cumsum([layout.bytes_for(len(text.tokens)) for text in reversed(texts)])
         self._texts = texts[-np.clip((sizes <= self._most_bytes).sum(), 1, _MOST_TEXTS) :]

@@ -14,6 +14,7 @@ from bitlathe.generation.drafts import Lookup
 from bitlathe.generation.prefixes import Prefixes
 from bitlathe.generation.sampling import Sampling
 from bitlathe.generation.scores import applied
+from bitlathe.generation.sequence import Sequence
 from bitlathe.integrations.generation import DeclinedError
 from bitlathe.integrations.generation.generate import ragged_decoder
 from bitlathe.integrations.generation.settings import end_tokens
@@ -142,12 +143,17 @@ class Writer:
         answers, layout = [*self._running.values(), newcomer], batch.decoder.architecture.layout
         size = sum(layout.bytes_for(len(x.prompt) + x.most_tokens) for x in answers)
         fits = len(answers) <= self.slots and size <= physical_memory() * _RUNNING_SHARE
-        return fits or not self._running or newcomer.is_cancelled
+        # It could not be read in this pass anyway, and may yet share a start with what is.
+        is_pass_full = sum(sequence.unread for sequence in self._sequences()) >= _PASS_TOKENS
+        return (fits and not is_pass_full) or not self._running or newcomer.is_cancelled
+
+    def _sequences(self) -> list[Sequence]:
+        return [job.sequences[0] for job in self._running]
 
     def _job(self, answer: Answer, batch: Batch) -> _Job:
         sequence = batch.decoder.sequence(answer.prompt.copy())
         architecture = batch.decoder.architecture
-        answer.cached_tokens = self._prefixes.resume(sequence)
+        answer.cached_tokens = self._prefixes.resume(sequence, self._sequences())
         if architecture.is_exact:
             sequence.drafter = Lookup(architecture.experience)
             sequence.limit = len(answer.prompt) + answer.most_tokens - 1
