@@ -1,5 +1,6 @@
 """Looking up rows of a quantized table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch.compiler import is_dynamo_compiling
 from bitlathe.dispatch import record
 from bitlathe.formats.canonical import Header
 from bitlathe.formats.names import dtype_name
+from bitlathe.kernels.axes import contiguous_strides
 from bitlathe.kernels.problems.linear import LookupProblem
 from bitlathe.kernels.tables.lookup import EMBEDDING
 from bitlathe.ops._operands import (
+    allocator,
     dense,
     is_observed,
     is_plain,
@@ -23,13 +26,18 @@ from bitlathe.ops._qweight import QWeight, require_qweight
 from bitlathe.ops._registry import define, header_of, weight_of
 
 _FEW_INDICES = 48  # Python finds the extremes of so few sooner than torch does
+_Run = Callable[[Tensor, Tensor], Tensor]  # takes the indices and the weight's bytes
 
 
 def embedding(indices: Tensor, weight: QWeight) -> Tensor:
     """The rows of `weight` that `indices` names. Only those rows are decoded."""
     eager = not is_dynamo_compiling()
-    if eager and type(weight) is QWeight and is_plain(indices) and not is_observed():
-        return _run(indices, weight)
+    if eager and type(weight) is QWeight:
+        run: _Run | None = weight._prepared.recall("embedding", [indices])
+        if run is None and is_plain(indices) and not is_observed():
+            run = _prepare(indices, weight)
+        if run is not None:
+            return run(indices, weight._buffer)
     require_tensor("indices", indices)
     require_qweight(weight)
     if eager and indices.is_nested:
@@ -39,24 +47,29 @@ def embedding(indices: Tensor, weight: QWeight) -> Tensor:
     return out
 
 
-def _run(indices: Tensor, weight: QWeight) -> Tensor:
-    """For a plain tensor. Each call checks its values; the rest is checked once."""
-    prepared = weight._prepared.recall("embedding", [indices])
-    if prepared is None:
-        _check(indices, weight._header, weight.device)
-        problem = LookupProblem(weight._header.format, weight.dtype, weight.device.type)
-        prepared = EMBEDDING.choose(problem)
-        weight._prepared.keep("embedding", [indices], prepared)
-    choice, kernel = prepared
-    record(choice)
-    layout = weight._layout
-    out = indices.new_empty(*indices.shape, layout.columns, dtype=weight._header.dtype)
-    if count := indices.numel():
-        for index in _extremes(indices, count):
-            if not 0 <= index < layout.rows:
-                raise IndexError(f"index {index} is out of range for a table of {layout.rows} rows")
-        kernel(layout, weight._buffer, indices.long(), out)
-    return out
+def _prepare(indices: Tensor, weight: QWeight) -> _Run:
+    """For plain tensors like this one. Each call checks its values; the rest is checked once."""
+    _check(indices, weight._header, weight.device)
+    layout, count = weight._layout, indices.numel()
+    choice, kernel = EMBEDDING.choose(
+        LookupProblem(weight._header.format, weight.dtype, weight.device.type)
+    )
+    shape = (*indices.shape, layout.columns)
+    allocate = allocator(shape, contiguous_strides(shape), weight.dtype, indices.device)
+
+    def run(indices: Tensor, buffer: Tensor) -> Tensor:
+        record(choice)
+        out = allocate()
+        if count:
+            for index in _extremes(indices, count):
+                if not 0 <= index < layout.rows:
+                    size = f"a table of {layout.rows} rows"
+                    raise IndexError(f"index {index} is out of range for {size}")
+            kernel(layout, buffer, indices.long(), out)
+        return out
+
+    weight._prepared.keep("embedding", [indices], run)
+    return run
 
 
 def _extremes(indices: Tensor, count: int) -> list[int]:
@@ -79,7 +92,9 @@ def _check(indices: Tensor, header: Header, device: torch.device) -> None:
 
 
 def _run_op(indices: Tensor, buffer: Tensor, description: str) -> Tensor:
-    return _run(readable("index tensor", indices), weight_of(buffer, description))
+    indices, weight = readable("index tensor", indices), weight_of(buffer, description)
+    run: _Run = weight._prepared.recall("embedding", [indices]) or _prepare(indices, weight)
+    return run(indices, weight._buffer)
 
 
 def _allocate(indices: Tensor, buffer: Tensor, description: str) -> Tensor:
