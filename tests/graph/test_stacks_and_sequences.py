@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import bitlathe as bl
 from support.plans import check, is_native, planned, thorough
@@ -49,3 +50,19 @@ def test_torchs_own_recurrent_layers_run_in_the_plan():
     steps = [choice.op for choice in bl.explain(model, x)]
     assert steps.count("plan") == steps.count("recurrent") == 1
     assert type(model[1]) is nn.LSTM
+
+
+@pytest.mark.parametrize("weights", ["int8", pytest.param("uint4", marks=thorough)])
+def test_a_static_layer_on_a_packed_sequence(weights):
+    x, state = torch.randn(9, 4, 70) + 0.5, torch.rand(1, 4, 45)
+    eager = bl.quantize(nn.GRU(70, 45).eval(), bl.Scheme(weights, static=True), calibration=[x])
+    model = bl.compile(copy.deepcopy(eager))
+    packed = pack_padded_sequence(x, [2, 9, 5, 5], enforce_sorted=False)
+    (y, h), (expected, expected_h) = planned(model, packed, state), eager(packed, state)
+    assert error(y.data, expected.data) < 1e-3 and error(h, expected_h) < 1e-3
+    choices = bl.explain(model, packed, state)
+    assert is_native(choices) and any("u8 inputs" in choice.problem for choice in choices)
+    for counts in (packed.batch_sizes.flip(0), packed.batch_sizes * 1000):
+        with pytest.raises(ValueError, match="start at the batch of 4, never grow"):
+            model(PackedSequence(packed.data, counts, *packed[2:]), state)
+    assert torch.equal(model(packed, state)[1], h)

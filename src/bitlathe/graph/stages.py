@@ -20,6 +20,8 @@ from bitlathe.graph.views import FAULT
 from bitlathe.jit.scratch import scratch
 from bitlathe.jit.targets import Target
 from bitlathe.kernels.cpu.fused.control import Series
+from bitlathe.kernels.cpu.recurrent.preparation import BAD_SCHEDULE
+from bitlathe.kernels.problems.recurrent import bad_schedule
 from bitlathe.kernels.steps import Code, Scratch, Slot, Step, named, program_of
 
 _KEPT_SIZES = 64  # of pictures, for which a segment keeps its argument blocks
@@ -99,7 +101,9 @@ class NativeSegment:
         shapes = frame.geometries[self._shapes]
         (self._linked.get(shapes) or self._link(shapes))(frame)
         if self._may_fault and frame.arena.fault[0]:
-            _, number, rows, *_ = frame.arena.fault
+            kind, number, rows, *_ = frame.arena.fault
+            if kind == BAD_SCHEDULE:
+                raise bad_schedule(number, rows)
             raise OutOfRangeError(f"index {number} is out of range for a table of {rows} rows")
 
     def _link(self, shapes: tuple[tuple[int, ...], ...]) -> _Linked:

@@ -32,7 +32,7 @@ def _call_fusing(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _torchs_recurrent_layers(model: nn.Module) -> list[nn.Module]:
-    layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    layers = (each for each in model.modules() if isinstance(each, nn.RNNBase | nn.RNNCellBase))
     return [layer for layer in layers if not type(layer).__module__.startswith("bitlathe.")]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
+from bitlathe.compat.torch import hidden_from_dynamo
 from bitlathe.formats.names import look_up
 from bitlathe.nn._hooks import quantized_parameters
 from bitlathe.nn._recurrent_stack import run_layer, run_stack
@@ -89,8 +90,9 @@ class _Stack(_Recurrent, nn.RNNBase):
         count = self.num_layers * (1 + self.bidirectional)
         unbatched = packed is None and data.dim() == 2
         if packed is not None:
-            states = self._initial_states(hx, data, count, int(packed.batch_sizes[0]))
-            states = _reordered(states, packed.sorted_indices)
+            order = packed.sorted_indices  # a tracer can read its length, but not a count
+            batch = _first_count(packed.batch_sizes) if order is None else order.shape[0]
+            states = _reordered(self._initial_states(hx, data, count, batch), order)
         elif unbatched:
             states = [state.unsqueeze(1) for state in self._initial_states(hx, data, count)]
         else:
@@ -138,6 +140,12 @@ def _stack_parameters(layers: int, bidirectional: bool, bias: bool, projected: i
     kinds = _STEP_PARAMETERS[: 4 if bias else 2] + (("weight_hr",) if projected else ())
     directions = ("", "_reverse") if bidirectional else ("",)
     return [f"{kind}_l{n}{way}" for n in range(layers) for way in directions for kind in kinds]
+
+
+@hidden_from_dynamo
+def _first_count(batch_sizes: Tensor) -> int:
+    """Dynamo would break its graph here anyway, and log a page about that."""
+    return int(batch_sizes[0])
 
 
 def _reordered(states: list[Tensor], order: Tensor | None) -> list[Tensor]:

@@ -21,6 +21,7 @@ from bitlathe.kernels.problems.recurrent import (
     RecurrentKernel,
     RecurrentProblem,
     Schedule,
+    bad_schedule,
     unsigned_grid,
 )
 from bitlathe.kernels.tables.recurrent import RECURRENT, settle_product
@@ -153,8 +154,5 @@ def _schedule(tokens: int, batch: int, sizes: Tensor | None) -> Schedule:
     )
     ordered = counts and counts == sorted(counts, reverse=True) and counts[-1] > 0
     if sizes is None or not ordered or counts[0] != batch or sum(counts) != tokens:
-        raise ValueError(
-            f"batch_sizes must be int64 counts that start at the batch of {batch}, never grow, "
-            f"and add up to the {tokens} rows of the input"
-        )
+        raise bad_schedule(batch, tokens)
     return Schedule(len(counts), batch, sizes.cpu())

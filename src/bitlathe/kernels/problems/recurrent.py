@@ -89,6 +89,13 @@ class Schedule:
         return [self.batch] * self.steps if self.packed is None else self.packed.tolist()
 
 
+def bad_schedule(batch: int, tokens: int) -> ValueError:
+    return ValueError(
+        f"batch_sizes must be int64 counts that start at the batch of {batch}, never grow, "
+        f"and add up to the {tokens} rows of the input"
+    )
+
+
 class LayerCall(NamedTuple):
     x: Tensor  # [rows, inputs]
     states: Sequence[Tensor]  # each [batch, its width]
