@@ -25,6 +25,7 @@ from bitlathe.kernels.cpu.fetching import fetch_ahead
 from bitlathe.kernels.cpu.fused.evaluate import Row, evaluate
 from bitlathe.kernels.cpu.matmul import (
     BAND_ROWS,
+    TALL_BAND_ROWS,
     Matmul,
     Put,
     most_streamed_rows,
@@ -94,7 +95,7 @@ class Linear:
         instances: Slot = 1,
     ) -> Step:
         """Any of the sizes may be symbolic."""
-        own, band, shared = thread_scratch_bytes(target, self.arithmetic), BAND_ROWS, 0
+        own, band, shared = self._driver_bytes(target), self._band, 0
         if not self.is_encoded:
             row_bytes = self._row_bytes(columns)
             if self.by_bands and isinstance(columns, int):
@@ -121,6 +122,13 @@ class Linear:
     @property
     def _few(self) -> int:
         return most_streamed_rows(self.arithmetic.weights)
+
+    @property
+    def _band(self) -> int:
+        return BAND_ROWS if self.source == PACKED else TALL_BAND_ROWS
+
+    def _driver_bytes(self, target: Target) -> int:
+        return thread_scratch_bytes(target, self.arithmetic, self._band)
 
     def _row_bytes(self, columns: Slot) -> Slot:
         if isinstance(columns, int):
@@ -187,9 +195,7 @@ class _Thread:
                 encoded = self._encoded(v.pointer(self.x_slots.load(), U8))
                 encoded = encoded.from_row(instance * self.rows + first_row)
             elif few or kernel.by_bands:
-                encoded = self._encoded(
-                    self.scratch + thread_scratch_bytes(v.target, kernel.arithmetic)
-                )
+                encoded = self._encoded(self.scratch + kernel._driver_bytes(v.target))
                 with v.when(held.value.differs(number)):
                     self._encode(instance, first_row, rows, encoded)
                 held.value = number

@@ -24,6 +24,7 @@ from bitlathe.kernels.cpu.tile import multiply_tile
 
 FEW_ROWS = 4
 BAND_ROWS = 192  # rows that share a stage, at most; their totals share the cache with it
+TALL_BAND_ROWS = 256  # for weights that are transposed into the stage, which costs more
 
 # Takes a row's number and its totals. They are as wide as the tile, so may pass the last output.
 Put = Callable[[Value, Value], None]
@@ -34,9 +35,9 @@ def most_streamed_rows(weights: WeightFormat) -> int:
     return 2 * FEW_ROWS if weights.has_integer_codes and weights.number.bits <= 4 else FEW_ROWS
 
 
-def thread_scratch_bytes(target: Target, arithmetic: Arithmetic) -> int:
+def thread_scratch_bytes(target: Target, arithmetic: Arithmetic, band: int = BAND_ROWS) -> int:
     outputs = arithmetic.tile(target).columns
-    return aligned(Stage(arithmetic, outputs).size) + BAND_ROWS * outputs * arithmetic.total.size
+    return aligned(Stage(arithmetic, outputs).size) + band * outputs * arithmetic.total.size
 
 
 def row_tiles(v: Builder, rows: Value, *tall: int) -> Iterator[tuple[Value, int]]:
@@ -57,7 +58,7 @@ def row_tiles(v: Builder, rows: Value, *tall: int) -> Iterator[tuple[Value, int]
 
 @dataclass(frozen=True)
 class Matmul:
-    """`rows` of `activations`, at most `BAND_ROWS`, times the transpose of `weights`."""
+    """`rows` of `activations`, at most a band, times the transpose of `weights`."""
 
     v: Builder
     activations: EncodedRows
