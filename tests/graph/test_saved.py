@@ -13,6 +13,7 @@ from transformers import masking_utils
 import bitlathe as bl
 from bitlathe.dispatch import best_target
 from bitlathe.graph.saved import encoding, keys, store
+from bitlathe.graph.snapshots import Snapshot
 from bitlathe.jit.quotas import PLANS
 from graph.test_transformers import bert
 from integrations.test_architectures import answer, tiny_model
@@ -45,6 +46,13 @@ def test_a_model_of_diffusers_is_saved_too_unless_it_is_given_a_bare_number(savi
     loss, arguments = torch.nn.GaussianNLLLoss().eval(), (torch.ones(4), torch.zeros(4), 3.0)
     assert error(planned(fresh(loss), *arguments), loss(*arguments)) < 1e-5
     assert len(saving) == 1
+
+
+def test_the_order_in_which_diffusers_lists_its_defaults_does_not_count():
+    model = pytest.importorskip("diffusers").VQModel(block_out_channels=[4], norm_num_groups=1)
+    before = Snapshot(model, [])
+    model.config["_use_default_values"].reverse()  # it comes from a set of strings
+    assert before.objection is None and Snapshot(model, []).kind == before.kind
 
 
 def test_whatever_changes_the_graph_is_traced_anew(saving, monkeypatch, tmp_path):

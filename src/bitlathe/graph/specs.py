@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitlathe.compat.diffusers import in_steady_order
 from bitlathe.compat.torch import BoundHook
 
 Spec = tuple[Any, ...]  # one of these kinds, and then what that kind needs
@@ -95,7 +96,8 @@ class Flattener:
             return _AGAIN, number
         self._visited.add(number)
         keys = tuple(value) if isinstance(value, dict) else None
-        items = value.values() if keys else value if isinstance(value, list | set) else ()
+        items: Iterable[Any] = value if isinstance(value, list | set) else ()
+        items = in_steady_order(value).values() if keys else items
         items = sorted(items, key=repr) if kind is set else items  # the same in every process
         named = tuple(fields), tuple(self._spec(x, is_field=True) for x in fields.values())
         return _HOLDER, number, kind, keys, self._specs(items), *named
@@ -168,7 +170,7 @@ def _fields_of(value: Any) -> dict[str, Any]:
     if not hasattr(value, "__dict__"):
         raise ForeignError(f"it cannot see into a {type(value).__name__}")
     if not isinstance(value, nn.Module):
-        return dict(vars(value))
+        return in_steady_order(dict(vars(value)))
     _require_library(type(value).forward)  # someone may have replaced it
     fields = dict(vars(value))  # at once, since another thread may add one
     if is_own_forward(fields.get("forward"), value):
