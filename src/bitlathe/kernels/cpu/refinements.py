@@ -143,10 +143,18 @@ def project(v: Builder, weights: PackedMatrix, chunk: Chunk, projection: Pointer
     with v.loop(weights.format.rank) as direction:
         sums = v.variable(v.constant(0, F32, BLOCK))
         with v.loop(chunk.first, chunk.stop, BLOCK) as column:
-            factors = (down + (direction * columns + column)).load(BLOCK).to(F32)
+            line = down + (direction * columns + column)
+            (line + (chunk.stop - chunk.first)).prefetch(level=2)  # for the next chunk
+            factors = line.load(BLOCK).to(F32)
             sums.value = v.multiply_add(factors, chunk.read(column), sums.value)
         earlier = v.select(chunk.first > 0, (projection + direction).load(), 0.0)
         (projection + direction).store(earlier + v.reduce(sums.value, add))
+
+
+def fetch_expansion(v: Builder, weights: PackedMatrix, first: Value) -> None:
+    """What `expand` will read: a line for each direction, too far apart to be foreseen."""
+    with v.loop(weights.format.rank) as direction:
+        (weights.extra("up") + (direction * weights.panels * PANEL + first)).prefetch(level=2)
 
 
 def expand(

@@ -11,7 +11,7 @@ from bitlathe.kernels.cpu.activations import EncodedRows, encode_row, read_block
 from bitlathe.kernels.cpu.decode import PackedMatrix
 from bitlathe.kernels.cpu.operands import NEAR, Decoded, Prefetching, Staged
 from bitlathe.kernels.cpu.products import Arithmetic
-from bitlathe.kernels.cpu.refinements import expand
+from bitlathe.kernels.cpu.refinements import expand, fetch_expansion
 from bitlathe.kernels.cpu.sources.source import Correction
 from bitlathe.kernels.cpu.strided_matrix import StridedMatrix
 
@@ -40,6 +40,8 @@ class PackedStripe:
         of each thread's run, which for one row only a large matrix can afford.
         """
         weights, panel_bytes = self._weights, self._weights.panel_bytes
+        if weights.format.rank and reads_ahead:
+            fetch_expansion(self._v, weights, self._first)
         is_busy = rows > 2
         if weights.format.number.bits < 8:
             is_busy |= weights.panels * panel_bytes >= _LARGE_MATRIX
