@@ -55,6 +55,13 @@ def test_the_order_in_which_diffusers_lists_its_defaults_does_not_count():
     assert before.objection is None and Snapshot(model, []).kind == before.kind
 
 
+def test_a_copy_of_a_checkpoint_finds_the_same_graph(saving, tmp_path):
+    for name in "ab":
+        bert().save_pretrained(tmp_path / name)
+        planned(bl.compile(type(bert()).from_pretrained(tmp_path / name)), TOKENS)
+    assert len(saving) == 1
+
+
 def test_whatever_changes_the_graph_is_traced_anew(saving, monkeypatch, tmp_path):
     model = bert()
     planned(fresh(model), TOKENS)

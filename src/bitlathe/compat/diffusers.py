@@ -9,17 +9,9 @@ from bitlathe.compat import find, warn_of_missing
 
 FILE_READER = "safetensors.torch:load_file"  # diffusers looks it up there at every call
 GROUP_OFFLOADING = "diffusers.hooks.group_offloading"
-_DEFAULTED = "_use_default_values"
-
-
-def in_steady_order(fields: dict[Any, Any]) -> dict[Any, Any]:
-    """A config lists the options that it was not given, in another order in each process.
-
-    If that list gets another name, saved plans of such a model are no longer found.
-    """
-    if _DEFAULTED not in fields:
-        return fields
-    return {**fields, _DEFAULTED: tuple(sorted(fields[_DEFAULTED]))}
+# Where a config came from, and the options that it was not given, in another order in each process.
+# Under other names they would only keep saved plans from being found.
+CONFIG_NOTES = ("_name_or_path", "_use_default_values")
 
 
 def drop_from_config(model: Any, key: str) -> None:

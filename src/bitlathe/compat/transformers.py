@@ -15,6 +15,8 @@ _INTERFACES = (
     "transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS",
 )
 _TABLES = ("_global_mapping", "_local_mapping")
+# Where a config came from. Under another name, each spelling of a path would get its own plans.
+CONFIG_NOTES = ("_name_or_path", "_commit_hash")
 
 SLOWER = "generate() runs in transformers' own loop"
 # There is a public way to set it, but that checks and logs, and there is none to read it.

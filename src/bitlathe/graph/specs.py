@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitlathe.compat.diffusers import in_steady_order
+from bitlathe.compat import diffusers, transformers
 from bitlathe.compat.torch import BoundHook
 
 Spec = tuple[Any, ...]  # one of these kinds, and then what that kind needs
@@ -35,9 +35,10 @@ _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial)
 _CODE = (type, *_FUNCTIONS)
 # Attributes of modules that serve saving, training or `generate()`, and that its copy does without.
 _UNREAD = {"_compiled_call_impl", "_weight_conversions", "hf_quantizer"}
-_UNREAD |= {"generate", "generation_config"} | {
+_UNREAD |= {"generate", "generation_config", "name_or_path"} | {
     name for name in vars(nn.Module()) if re.search("backward|state_dict|persistent", name)
 }
+_NOTES = {*diffusers.CONFIG_NOTES, *transformers.CONFIG_NOTES}  # that no call reads
 
 
 class ForeignError(Exception):
@@ -95,9 +96,9 @@ class Flattener:
         if number in self._visited:
             return _AGAIN, number
         self._visited.add(number)
+        value = _without_notes(value) if isinstance(value, dict) else value
         keys = tuple(value) if isinstance(value, dict) else None
-        items: Iterable[Any] = value if isinstance(value, list | set) else ()
-        items = in_steady_order(value).values() if keys else items
+        items = value.values() if keys else value if isinstance(value, list | set) else ()
         items = sorted(items, key=repr) if kind is set else items  # the same in every process
         named = tuple(fields), tuple(self._spec(x, is_field=True) for x in fields.values())
         return _HOLDER, number, kind, keys, self._specs(items), *named
@@ -170,12 +171,18 @@ def _fields_of(value: Any) -> dict[str, Any]:
     if not hasattr(value, "__dict__"):
         raise ForeignError(f"it cannot see into a {type(value).__name__}")
     if not isinstance(value, nn.Module):
-        return in_steady_order(dict(vars(value)))
+        return _without_notes(dict(vars(value)))
     _require_library(type(value).forward)  # someone may have replaced it
     fields = dict(vars(value))  # at once, since another thread may add one
     if is_own_forward(fields.get("forward"), value):
         del fields["forward"]
     return {n: x for n, x in fields.items() if n not in _UNREAD and type(x) is not BoundHook}
+
+
+def _without_notes(fields: dict[Any, Any]) -> dict[Any, Any]:
+    if _NOTES.isdisjoint(fields):
+        return fields
+    return {name: x for name, x in fields.items() if name not in _NOTES}
 
 
 def is_own_forward(forward: Any, module: nn.Module) -> bool:
