@@ -15,6 +15,7 @@ from support import THOROUGH
 from support.generation import explained, native, same_caches, same_generation, twins
 from support.plans import thorough
 from support.tiny_llama import byte_tokenizer
+from support.tiny_whisper import whisper_model
 from tiny_models import TOKENS, causal_model, error
 
 PADDED = torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6])
@@ -26,17 +27,16 @@ LAYERS = {
     for part in ("encoder", "decoder")
     for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 64}.items()
 }
-WHISPER = LAYERS | {"num_mel_bins": 8, "max_source_positions": 35, "max_target_positions": 16}
-WHISPER |= {"bos_token_id": 1, "eos_token_id": 2, "begin_suppress_tokens": [7], "init_std": 0.1}
 
 
 def slow(*values):
     return pytest.param(*values, marks=thorough, id=values[0])
 
 
-def seq2seq(kind, loader=transformers.AutoModelForSeq2SeqLM, **options):
+def seq2seq(kind, **options):
     torch.manual_seed(0)
-    return loader.from_config(transformers.AutoConfig.for_model(kind, **SEQ2SEQ | options)).eval()
+    config = transformers.AutoConfig.for_model(kind, **SEQ2SEQ | options)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_encoder_decoders(kind, options):
 @thorough
 @pytest.mark.filterwarnings("ignore:.*stayed float")
 def test_whisper():
-    models = twins(seq2seq("whisper", transformers.AutoModelForSpeechSeq2Seq, **WHISPER))
-    sound = torch.randn(2, 8, 70)
+    model = whisper_model(64, 35, num_mel_bins=8, begin_suppress_tokens=[7], init_std=0.1)
+    models, sound = twins(model), torch.randn(2, 8, 70)
     same_caches(*(output.cache for output in same_generation(models, sound)))
     same_generation(models, sound, num_beams=3)
 

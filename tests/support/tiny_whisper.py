@@ -12,7 +12,7 @@ def whisper_model(d_model=32, max_source_positions=50, **options):
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 256)
     tokens |= {"vocab_size": 257, "decoder_start_token_id": 1, "begin_suppress_tokens": None}
     config = transformers.WhisperConfig(
-        d_model=d_model, max_source_positions=max_source_positions, **layers, **tokens, **options
+        d_model=d_model, max_source_positions=max_source_positions, **layers, **tokens | options
     )
     torch.manual_seed(0)
     return transformers.WhisperForConditionalGeneration(config).eval()
