@@ -1,6 +1,8 @@
 """An answer's text, the writer's slots, and the prefixes that it remembers."""
 
 import copy
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from bitlathe.generation.prefixes import Prefixes
 from bitlathe.generation.scores import Bias, Scores
 from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.serving.answer import Answer
+from bitlathe.serving.api.model_thread import ModelThread
 from bitlathe.serving.settings import Settings
 from bitlathe.serving.writer import Writer
 from support.tiny_llama import byte_tokenizer, tiny_llama
@@ -110,3 +113,18 @@ def test_old_prefixes_are_forgotten(model):
         sequence.cache.extend(4)
         prefixes.keep(sequence)
     assert [prefixes.resume(decoder.sequence([token] * 9)) for token in (1, 2, 3)] == [0, 4, 4]
+
+
+def test_an_idle_model_thread_hears_a_signal_that_another_thread_was_sent():
+    thread = ModelThread()
+    usual = signal.signal(signal.SIGTERM, lambda *_: thread.stop())
+    rescued = []
+    rescue = threading.Timer(30, lambda: rescued.append(True) or thread.stop())
+    try:
+        for timer in (rescue, threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM])):
+            timer.start()
+        thread.run()
+        assert not rescued
+    finally:
+        rescue.cancel()
+        signal.signal(signal.SIGTERM, usual)
