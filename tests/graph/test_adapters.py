@@ -145,17 +145,28 @@ def test_transformers_own_adapters_and_their_trained_copies(traces, tmp_path):
     check_states(models, lambda model: model(TOKENS).logits, [type(eager).disable_adapters])
 
 
-@thorough
-def test_a_dora_is_traced_for_each_state():
-    models = twins(causal_model(), config(4, ["v_proj"], use_dora=True), config(2, ["o_proj"]))
-    check_states(models, lambda model: model(TOKENS).logits, STATES[::2])
+def test_doras_trace_once_and_follow_their_parameters(traces):
+    configs = config(4, ["v_proj"], use_dora=True), config(2, ["v_proj", "o_proj"], use_dora=True)
+    models = twins(causal_model(attention_bias=True), *configs)
+
+    def train(model):
+        for name, parameter in model.named_parameters():
+            if "magnitude" in name or name.endswith("v_proj.base_layer.bias"):
+                parameter.data.add_(0.1)
+
+    check_states(models, lambda model: model(TOKENS).logits, [STATES[0], train, *STATES[1:]])
+    assert len(traces) == 1
+    assert is_native(bl.explain(models[0], TOKENS))
 
 
-@thorough
 def test_a_diffusers_model_and_its_scale_argument(traces):
     blocks = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("UpBlock2D",)}
     eager = diffusers.UNet2DConditionModel(
-        block_out_channels=(32,), mid_block_type=None, cross_attention_dim=32, **blocks
+        block_out_channels=(32,),
+        mid_block_type=None,
+        layers_per_block=1,
+        cross_attention_dim=32,
+        **blocks,
     )
     bl.quantize(eager.eval(), FINE).add_adapter(config(4, ["to_q", "to_v", "conv1"]), "style")
     eager.add_adapter(config(2, ["to_out.0", "conv2"]), "face")

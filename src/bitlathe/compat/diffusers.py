@@ -1,7 +1,9 @@
 """diffusers' private names, each with a way round. Importing this does not import diffusers."""
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -51,3 +53,18 @@ def lora_scale_keyword(model_class: Any) -> str | None:
     if getattr(forward, "__globals__", {}).get("__name__") != "diffusers.utils.peft_utils":
         return None
     return inspect.getclosurevars(forward).nonlocals.get("kwargs_name")
+
+
+@contextmanager
+def scaled_loras(model: Any, scale: float) -> Iterator[None]:
+    """As `apply_lora_scale` does it."""
+    from diffusers.utils import scale_lora_layers, unscale_lora_layers
+
+    if "peft" not in sys.modules:  # there are none, and those functions would import it
+        yield
+        return
+    scale_lora_layers(model, scale)
+    try:
+        yield
+    finally:
+        unscale_lora_layers(model, scale)

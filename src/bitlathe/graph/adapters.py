@@ -1,8 +1,9 @@
 """PEFT's LoRAs in plans, such that switching, disabling or scaling them traces nothing.
 
 A graph has all of a layer's adapters, and takes their scales as one more weight, with zero for an
-adapter that is off. Those tensors are brought up to date before each call. That is sound only if
-nothing switches an adapter during the call. Elsewhere PEFT's code is traced, once for each state.
+adapter that is off. DoRAs add a gain for each output. Those tensors are brought up to date before
+each call. That is sound only if nothing switches an adapter during the call. Elsewhere PEFT's code
+is traced, once for each state.
 """
 
 import re
@@ -17,34 +18,73 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitlathe.compat.diffusers import lora_scale_keyword
+from bitlathe.compat.diffusers import scaled_loras
 from bitlathe.compat.peft import LORA_LAYERS, SWITCHES, chosen_copy
-from bitlathe.nn._lora import FACTOR_HOLDERS, IN_PLAN, PlanInputs, has_hooks, take_over_layers
+from bitlathe.nn._lora import (
+    FACTOR_HOLDERS,
+    IN_PLAN,
+    PlanInputs,
+    dora_gains,
+    dora_parameters,
+    has_hooks,
+    take_over_layers,
+    takes_gains,
+)
 
-# What a layer's stand-in lacks, so that a change to these is no change to the model.
+# What is None in a layer's stand-in, so that a change to these is no change to the model.
 UNTRACED = frozenset({*SWITCHES, IN_PLAN})
 _LIBRARIES = ("transformers", "diffusers")
 _SWITCHING_WORDS = re.compile("adapter|scal(ing|e_l)|set_scale", re.IGNORECASE)
 
 
-def _is_switchable(module: Any) -> bool:
-    """A DoRA is not: a scale of zero does not turn it off, and it costs too much to leave on."""
+def _is_switchable(module: Any, *, with_gains: bool = False) -> bool:
+    """A scale of zero does not turn off a DoRA, so that needs `_Gains` too."""
     if (
         not type(module).__module__.startswith(LORA_LAYERS)
         or type(module) not in take_over_layers()
     ):
         return False
-    return bool(module.r) and not (module.lora_variant or module.merged or has_hooks(module))
+    if not module.r or module.merged or has_hooks(module):
+        return False
+    return not module.lora_variant or (with_gains and takes_gains(module))
+
+
+def _active(layer: Any) -> list[str]:
+    return [] if layer.disable_adapters else [x for x in layer.active_adapters if x in layer.r]
 
 
 def _present_scales(layer: Any) -> list[float]:
-    active = () if layer.disable_adapters else layer.active_adapters
+    active = _active(layer)
     return [layer.scaling[name] * active.count(name) for name in layer.r]
 
 
 def _tensor_of(scales: list[float]) -> Tensor:
     with torch.inference_mode(False):  # it must serve inside that mode and outside
         return torch.tensor(scales, dtype=torch.float32, device="cpu")
+
+
+class _Gains:
+    """A layer's `dora_gains`. They take a pass over its weight, so they are kept while they hold.
+
+    A write through `.data` leaves no trace on a parameter, so the adapters' values are compared.
+    The weight is read-only, and replacing it makes new stand-ins.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._made_for: object = None
+        self._copies: list[Tensor] = []
+        with torch.inference_mode(False):
+            self.tensor = dora_gains(layer, ())
+        self.update()
+
+    def update(self) -> None:
+        layer, active = self._layer, _active(self._layer)
+        state, doras = [(name, layer.scaling[name]) for name in active], layer.lora_variant
+        values = [x for name in active if name in doras for x in dora_parameters(layer, name)]
+        if state != self._made_for or not all(map(torch.equal, values, self._copies)):
+            self.tensor.copy_(dora_gains(layer, active))
+            self._made_for, self._copies = state, [x.detach().clone() for x in values]
 
 
 class StandIns:
@@ -55,16 +95,21 @@ class StandIns:
         self.wrappers: list[Any] = []  # of `modules_to_save`, and the containers of their modules
         self._replaced: dict[int, nn.Module] = {}
         self._scales: list[tuple[Tensor, list[float]]] = []  # of each layer
+        self._gains: list[_Gains] = []
 
     def __call__(self, module: nn.Module) -> nn.Module:
         if id(module) in self._replaced:
             return self._replaced[id(module)]
-        if _is_switchable(module):
+        if _is_switchable(module, with_gains=True):
             stand_in, scales = object.__new__(type(module)), _present_scales(module)
-            vars(stand_in).update((n, x) for n, x in vars(module).items() if n not in UNTRACED)
-            vars(stand_in)[IN_PLAN] = PlanInputs(tensor := _tensor_of(scales), {})
+            # Code that reads the switches then fails, and does not find the class's defaults.
+            vars(stand_in).update(vars(module) | dict.fromkeys(UNTRACED))
+            vars(stand_in)[IN_PLAN] = inputs = PlanInputs(_tensor_of(scales), {})
+            if module.lora_variant:
+                self._gains.append(_Gains(module))
+                inputs.gains = self._gains[-1].tensor
             self.layers.append(module)
-            self._scales.append((tensor, scales))
+            self._scales.append((inputs.scales, scales))
         elif (chosen := chosen_copy(module)) is not None and not has_hooks(module):
             stand_in = self(chosen)  # the copies of two adapters then share a graph
             self.wrappers += (
@@ -83,6 +128,8 @@ class StandIns:
             if (present := _present_scales(layer)) != scales:
                 tensor.copy_(_tensor_of(present))
                 scales[:] = present
+        for gains in self._gains:
+            gains.update()
 
 
 class ScalesForDynamo:
@@ -92,19 +139,16 @@ class ScalesForDynamo:
         self._model, self._lock, self._calls = model, threading.Lock(), 0
 
     @contextmanager
-    def during(self, keywords: dict[str, Any]) -> Iterator[None]:
-        """A scale that a diffusers model would apply during the call is taken out of `keywords`."""
+    def during(self) -> Iterator[None]:
         layers = self._layers()
         if not layers:
             yield
             return
-        factor = self._take_scale(keywords, layers)
         with self._lock:
             self._calls += 1
             for layer in layers:
-                scales = [scale * factor for scale in _present_scales(layer)]
                 holders = {name: _frozen(layer._modules[name]) for name in FACTOR_HOLDERS}
-                vars(layer)[IN_PLAN] = PlanInputs(_tensor_of(scales), holders)
+                vars(layer)[IN_PLAN] = PlanInputs(_tensor_of(_present_scales(layer)), holders)
         try:
             yield
         finally:
@@ -116,25 +160,27 @@ class ScalesForDynamo:
     def _layers(self) -> list[Any]:
         """None of them if the user's code might switch an adapter, as a hook or a wrapper may."""
         model = self._model
-        if LORA_LAYERS not in sys.modules or not _leaves_adapters_alone(type(model)):
+        kind: type = type(model)
+        if LORA_LAYERS not in sys.modules or not _leaves_adapters_alone(kind):
             return []
-        if _library_of(type(model)) not in _LIBRARIES and "peft_config" not in vars(model):
+        if _library_of(kind) not in _LIBRARIES and "peft_config" not in vars(model):
             return []
         modules = list(model.modules())
         if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
             return []
         return [*filter(_is_switchable, modules)]
 
-    def _take_scale(self, keywords: dict[str, Any], layers: list[Any]) -> float:
-        name = lora_scale_keyword(type(self._model))
-        options = dict(keywords.get(name) or {}) if name else {}
-        if not name or type(options.get("scale")) not in (int, float):
-            return 1.0
-        if sum(hasattr(module, "scale_layer") for module in self._model.modules()) > len(layers):
-            return 1.0  # some layer runs PEFT's code, and needs diffusers to scale it
-        factor: float = options.pop("scale")
-        keywords[name] = options or None
-        return factor
+
+@contextmanager
+def scaled_by_argument(model: nn.Module, keywords: dict[str, Any], name: str) -> Iterator[None]:
+    """A diffusers model would scale its LoRAs during the call. This does it around the call."""
+    options = keywords[name]
+    if not (isinstance(options, dict) and type(options.get("scale")) in (int, float)):
+        yield
+        return
+    keywords[name] = {key: value for key, value in options.items() if key != "scale"} or None
+    with scaled_loras(model, options["scale"]):
+        yield
 
 
 def _frozen(module: nn.Module) -> nn.Module:

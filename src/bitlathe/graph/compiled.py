@@ -1,7 +1,7 @@
 """`compile`: the call of a module, routed through a tracer to native plans."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property, wraps
@@ -13,6 +13,7 @@ from torch import nn
 
 from bitlathe.compat import warn_of_missing
 from bitlathe.compat.collector import collecting_rarely
+from bitlathe.compat.diffusers import lora_scale_keyword
 from bitlathe.compat.torch import (
     CAN_REPLACE_CALLS,
     call_eagerly,
@@ -25,6 +26,7 @@ from bitlathe.compat.torch import (
 from bitlathe.dispatch import record
 from bitlathe.formats.names import look_up
 from bitlathe.graph import interrupts
+from bitlathe.graph.adapters import scaled_by_argument
 from bitlathe.graph.eager import eager_choice, reason_of
 from bitlathe.graph.ragged import promise_unread_padding
 from bitlathe.graph.specs import is_own_forward
@@ -173,6 +175,7 @@ class _CompiledCall:
         if library is not None:
             _route_forward(module)
         self._minds_numbers = library is None
+        self._scale_keyword = lora_scale_keyword(cast(Hashable, type(module))) or ""
         within = [each.registries() for each in LIBRARIES if any(map(each.owns, module.modules()))]
         if None not in within:
             registries = [registry for each in within for registry in each or ()]
@@ -197,9 +200,12 @@ class _CompiledCall:
             return call_eagerly(self._module, *args, **kwargs)
         if self._decoding is not None and not self._decoding.prepare(kwargs):
             return call_eagerly(self._module, *args, **kwargs)
-        if self._minds_numbers and not _NUMBERS.isdisjoint(map(type, (*args, *kwargs.values()))):
-            return self._through_dynamo(*args, **kwargs)
-        return self._run(*args, **kwargs)
+        numbers = self._minds_numbers and _NUMBERS & {*map(type, (*args, *kwargs.values()))}
+        run = self._through_dynamo if numbers else self._run
+        if self._scale_keyword not in kwargs:
+            return run(*args, **kwargs)
+        with scaled_by_argument(self._module, kwargs, self._scale_keyword):
+            return run(*args, **kwargs)
 
     def _explain(self, reason: str) -> None:
         record(eager_choice("the whole model", reason))

@@ -66,7 +66,7 @@ class DynamoCall:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         token = _FAILURES.set(failures := dict[CodeType, str]())
         try:
-            with self._scales.during(kwargs):
+            with self._scales.during():
                 output = self._traced(self._module, *args, **kwargs)
         finally:
             _FAILURES.reset(token)

@@ -4,7 +4,7 @@ PEFT's own makes three tensors of the output's size for each adapter, and reads 
 active, and at what scale, from attributes that a tracer takes for constants.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,6 +21,7 @@ from bitlathe.compat.torch import (
 )
 from bitlathe.nn._functions import AS_STORED, is_matrix
 from bitlathe.nn._layers import Linear
+from bitlathe.nn._weight import QuantizedWeight
 from bitlathe.ops._low_rank import LOW_RANK_OP, adapted_linear, add_low_rank, are_factors
 from bitlathe.ops._operands import is_observed
 
@@ -32,6 +33,7 @@ FACTOR_HOLDERS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 class PlanInputs:
     scales: Tensor  # of each adapter in the layer's `r`; zero for one that is off
     holders: dict[str, Any]  # to read in place of the layer's own `FACTOR_HOLDERS`
+    gains: Tensor | None = None  # of a layer with DoRAs, as `dora_gains` gives them
 
 
 @cache
@@ -56,6 +58,8 @@ def _forward(
     inputs, is_bare = getattr(layer, IN_PLAN), not (args or kwargs)
     if inputs is not None and not torch.is_grad_enabled() and "adapter_names" not in kwargs:
         planned = _AllActive(layer, inputs)
+        if inputs.gains is not None:
+            return _with_gains(planned, layer.base_layer(x, *args, **kwargs), x, inputs)
         if is_bare and (result := _as_one_operator(planned, x, inputs.scales)) is not None:
             return result
         return theirs(planned, x, *args, **kwargs)
@@ -74,7 +78,7 @@ def _fused(layer: Any, x: Any) -> Tensor | None:
     is_hooked = has_hooks(base) or has_global_forward_hooks() or has_global_forward_pre_hooks()
     if is_hooked or is_observed() or is_any_autocast_enabled():
         return None
-    pairs = {name: _factors(layer, name) for name in layer.active_adapters if name in layer.r}
+    pairs = {name: _plain_factors(layer, name) for name in layer.active_adapters if name in layer.r}
     weight, result = base._parameters.get("weight"), None
     if not (all(pairs.values()) and is_matrix(weight, AS_STORED)):
         return None
@@ -90,10 +94,14 @@ def _fused(layer: Any, x: Any) -> Tensor | None:
     return result
 
 
+def _plain_factors(layer: Any, name: str) -> tuple[Tensor, ...]:
+    return () if name in layer.lora_variant else _factors(layer, name)
+
+
 def _factors(layer: Any, name: str) -> tuple[Tensor, ...]:
-    """`down` and `up`, or nothing unless the adapter is just those two matrices."""
+    """`down` and `up`, or nothing unless the adapter's product is just those two matrices."""
     downs, ups = layer.lora_A._modules, layer.lora_B._modules
-    if name in layer.lora_variant or name not in downs:
+    if name not in downs:
         return ()
     parts = downs[name], ups[name]
     is_plain = all(type(x) is nn.Linear and x.bias is None and not has_hooks(x) for x in parts)
@@ -108,7 +116,7 @@ def _drops_nothing(layer: Any, name: str) -> bool:
 
 def _as_one_operator(layer: Any, x: Tensor, scales: Tensor) -> Tensor | None:
     """All adapters of a linear layer. None if any is more than two matrices that a kernel takes."""
-    pairs = [_factors(layer, name) if _drops_nothing(layer, name) else () for name in layer.r]
+    pairs = [_plain_factors(layer, name) if _drops_nothing(layer, name) else () for name in layer.r]
     if not all(pairs) or not x.is_cpu or x.dtype == torch.float64:
         return None
     if not all(are_factors(down, up, layer.in_features, layer.out_features) for down, up in pairs):
@@ -118,6 +126,51 @@ def _as_one_operator(layer: Any, x: Tensor, scales: Tensor) -> Tensor | None:
         x, [pair[0] for pair in pairs], [pair[1] for pair in pairs], scales
     )
     return (result + change).to(result.dtype)
+
+
+def takes_gains(layer: Any) -> bool:
+    """Whether it is a quantized linear layer, and `dora_gains` can stand for all its variants."""
+    weight, magnitudes = layer.base_layer._parameters.get("weight"), layer.lora_magnitude_vector
+    if not (
+        isinstance(weight, QuantizedWeight) and weight.is_cpu and weight.dtype != torch.float64
+    ):
+        return False
+    pairs = [_factors(layer, name) if _drops_nothing(layer, name) else () for name in layer.r]
+    sides = layer.in_features, layer.out_features
+    return all(pair and are_factors(pair[0], pair[1], *sides) for pair in pairs) and all(
+        layer.use_dora.get(name) and not has_hooks(magnitudes[name]) for name in layer.lora_variant
+    )
+
+
+def dora_parameters(layer: Any, name: str) -> tuple[Tensor, ...]:
+    return *_factors(layer, name), layer.lora_magnitude_vector[name].weight
+
+
+def dora_gains(layer: Any, active: Sequence[str]) -> Tensor:
+    """What these adapters multiply each output by: of the base, and then of each in `layer.r`.
+
+    A DoRA gives the rows of its adapted weight new norms, and so scales all that precedes it.
+    """
+    gains = torch.ones(1 + len(layer.r), layer.out_features, dtype=torch.float32, device="cpu")
+    summed = [0]
+    for name in active:
+        summed.append(1 + list(layer.r).index(name))
+        if name in layer.lora_variant:
+            down, up, magnitudes = (x.detach().float() for x in dora_parameters(layer, name))
+            weight = layer.base_layer.weight._qweight.dequantize(torch.float32)
+            gains[summed] *= magnitudes / weight.addmm_(up * layer.scaling[name], down).norm(dim=1)
+    return gains
+
+
+def _with_gains(layer: Any, result: Tensor, x: Tensor, inputs: PlanInputs) -> Tensor:
+    assert inputs.gains is not None
+    bias = 0 if layer.base_layer.bias is None else layer.base_layer.bias
+    total = (result.float() - bias) * inputs.gains[0] + bias
+    for index, name in enumerate(layer.r):
+        down, up = _factors(layer, name)
+        change = LOW_RANK_OP(x, [down], [up], inputs.scales[index : index + 1])
+        total = total + change * inputs.gains[1 + index]
+    return total.to(result.dtype)
 
 
 class _AllActive:
