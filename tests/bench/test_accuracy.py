@@ -13,8 +13,8 @@ from bitlathe.integrations import extras
 
 def test_closeness():
     found = closeness(torch.tensor([2.0, 0.0]), torch.tensor([2.0, 2.0]))
-    assert found == pytest.approx({"error": 1})
-    assert closeness(torch.zeros(3), torch.zeros(3)) == {"error": 0}
+    assert found == pytest.approx({"error": 1, "cosine": 0.5**0.5})
+    assert closeness(torch.zeros(3), torch.zeros(3)) == {"error": 0, "cosine": 1}
 
 
 def test_agreement_matches_torch_over_uneven_pieces():

@@ -31,6 +31,7 @@ def test_linear(measure):
     baseline, *_, int8, int4 = many_rows["entries"]
     assert int8["ratio"] == pytest.approx(baseline["value"] / int8["value"])
     assert 0 < int8["figures"]["error"] < int4["figures"]["error"] < 0.1
+    assert 1 > int8["figures"]["cosine"] > int4["figures"]["cosine"] > 0.99
     assert [entry["name"] for entry in from_memory["entries"]] == ["torch.sum", *OURS]
 
 

@@ -73,7 +73,7 @@ def test_the_generation_suite(cli, saved, make_llama, tokenizer, monkeypatch):
 def test_the_train_suite(cli, llama):
     printed = cli("bench", "train", "--model", llama, "--patience", 0, "--json").stdout
     steps, memory, decode = (result["entries"] for result in json.loads(printed)["results"])
-    assert all(entry["figures"]["loss_8"] < entry["figures"]["loss_1"] for entry in steps)
+    assert all(entry["figures"]["loss_6"] < entry["figures"]["loss_1"] for entry in steps)
     assert memory[-1]["value"] < memory[0]["value"]
     base, unmerged, merged = (entry["figures"]["loss"] for entry in decode)
     assert abs(merged - unmerged) < 0.1 * (base - unmerged)

@@ -15,10 +15,10 @@ _LARGEST_EXPONENT = 709.0  # of math.exp
 
 
 def closeness(reference: Tensor, output: Tensor) -> dict[str, float]:
-    """The length of the difference between two outputs, over the reference's."""
+    """The length of the difference between two outputs over the reference's, and their cosine."""
     distance = Distance()
     distance.add(reference, output)
-    return {"error": distance.error()}
+    return {"error": distance.error(), "cosine": distance.cosine()}
 
 
 @dataclass

@@ -66,7 +66,8 @@ def run(
 
 
 def _show(suite: str, result: Result) -> None:
-    figures = list(dict.fromkeys(name for entry in result.entries for name in entry.figures))
+    measured = dict.fromkeys(name for entry in result.entries for name in entry.figures)
+    figures = [name for name in measured if name != "cosine"]  # it is only for scripts that read it
     rated = any(entry.ratio is not None for entry in result.entries)
     table = output.table("", result.unit, *(["ratio"] if rated else []), *figures)
     for entry in result.entries:
