@@ -19,6 +19,7 @@ from bitlathe.formats.rotation import USUAL_RUN
 from bitlathe.formats.routes import SMALLEST_ABSMAX
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.scratch import ALIGNMENT
+from bitlathe.jit.sizes import ceil_div
 from bitlathe.jit.types import BF16, F32, I32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.decode import PackedMatrix
@@ -34,6 +35,7 @@ from bitlathe.kernels.cpu.refinements import (
 )
 
 SCALE_AND_SUM = 2
+_GROUPS_ABREAST = 4
 Size = TypeVar("Size", int, Value)
 
 
@@ -120,7 +122,7 @@ def _refined(
     def scaled(column: Value) -> Value:
         return column_scaled(weights, column, read(column))
 
-    format, unit = weights.format, row.arithmetic.route.group or USUAL_RUN
+    format, unit = weights.format, _GROUPS_ABREAST * (row.arithmetic.route.group or USUAL_RUN)
     with rotated_chunks(v, scaled, weights.columns, format.rotation, unit) as chunk:
         if format.rank:
             project(v, weights, chunk, row.projection())
@@ -147,19 +149,38 @@ def _encode_groups(
 ) -> None:
     """With a scale for each of the route's groups, or as floats where it has none."""
     largest, group = row.arithmetic.route.largest, row.arithmetic.route.group or BLOCK
+    if largest is not None and group > BLOCK:
+        _encode_long_groups(v, read, row, first, stop)
+        return
     with v.loop(first, stop, group) as start:
+        block = read(start)
         if largest is None:
-            values = read(start).to(BF16 if row.arithmetic.route.in_bfloat16 else F32)
+            values = block.to(BF16 if row.arithmetic.route.in_bfloat16 else F32)
             row.codes(start).store(values.to(row.arithmetic.product.activation))
-        elif group == BLOCK:
-            block = read(start)
+        else:
             scales = _scales(_absmax(v, _magnitudes(block)), largest)
             encode_span(v, lambda _: block, row, start, *scales)
-        else:
-            end = v.minimum(start + group, stop)
-            scales = _scales(_absmax_between(v, lambda at: [read(at)], start, end), largest)
-            with v.loop(start, end, row.arithmetic.span) as column:
-                encode_span(v, read, row, column, *scales)
+
+
+def _encode_long_groups(
+    v: Builder, read: BlockReader, row: EncodedRows, first: Value, stop: Value
+) -> None:
+    """A scale comes of a long chain of slow steps. Those of several groups overlap, if found first."""
+    largest, group = row.arithmetic.route.largest, row.arithmetic.route.group
+    assert largest is not None
+    assert group is not None
+    scales = v.stack(F32, 2 * _GROUPS_ABREAST)
+    with v.loop(first, stop, _GROUPS_ABREAST * group) as left:
+        groups = v.minimum(ceil_div(stop - left, group), _GROUPS_ABREAST)
+
+        def bounds(index: Value) -> tuple[Value, Value]:
+            return left + index * group, v.minimum(left + (index + 1) * group, stop)
+
+        with v.loop(groups) as index:
+            absmax = _absmax_between(v, lambda at: [read(at)], *bounds(index))
+            (scales + 2 * index).store(v.join(_scales(absmax, largest)))
+        with v.loop(groups) as index, v.loop(*bounds(index), row.arithmetic.span) as column:
+            encode_span(v, read, row, column, *(scales + 2 * index).load(2).split(1))
 
 
 def row_absmax(v: Builder, row: EncodedRows, blocks: Callable[[Value], Sequence[Value]]) -> Value:

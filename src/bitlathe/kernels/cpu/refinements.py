@@ -16,6 +16,8 @@ from bitlathe.kernels.cpu.decode import PackedMatrix
 
 BlockReader = Callable[[Value], Value]  # from a column to the block of F32 values that starts there
 
+_ABREAST = 8  # vectors
+
 
 def rotated_span(rotation: Rotation | None) -> int:
     """The shortest run of whole blocks and whole rotations."""
@@ -27,17 +29,21 @@ def rotate(v: Builder, rotation: Rotation, floats: Pointer, *, inverse: bool = F
     lanes, span = v.lanes(), rotated_span(rotation)
     gains = rotation.gains * (span // rotation.run)
 
+    def scaled(first: int) -> Value:
+        factors = rotation.gain if inverse else v.constant(gains[first : first + lanes], F32)
+        return (floats + first).load(lanes) * factors
+
     def mixed(first: int, length: int) -> list[Value]:
-        """Depth first, so that few values are live at once where registers are few."""
+        """A few vectors go abreast, so that none waits for its last result. Beyond those it is
+        depth first, so that few values are live at once.
+        """
         strides = [stride for stride in rotation.strides if stride < length]
-        if length > lanes:
+        if length > _ABREAST * lanes:
             part = max(strides[-1] if length <= rotation.run else rotation.run, lanes)
             values = [x for start in range(first, first + length, part) for x in mixed(start, part)]
             strides = [stride for stride in strides if stride * rotation.radix > part]
         else:
-            factors = rotation.gain if inverse else v.constant(gains[first : first + lanes], F32)
-            values = [(floats + first).load(lanes) * factors]
-            strides = [stride for stride in strides if stride * rotation.radix <= lanes]
+            values = [scaled(start) for start in range(first, first + length, lanes)]
         for stride in strides:
             values = _butterflies(v, values, stride, rotation.radix)
         return values
