@@ -27,7 +27,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch._subclasses.fake_tensor import log as _fake_tensor_log
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, guard_scalar
-from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "FakeTensorMode",
     "FloorDiv",
     "Max",
+    "Min",
     "PythonPrinter",
     "ShapeEnv",
     "compile_lock",

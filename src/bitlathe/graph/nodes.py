@@ -310,6 +310,17 @@ class Invoke(Node):
     is_small: bool
 
 
+@dataclass(frozen=True, eq=False)
+class Banded(Node):
+    """A chain of nodes whose views are those of one band, in terms of `FIRST` and `COUNT`."""
+
+    out: tuple[View, ...]
+    nodes: tuple[Node, ...]
+    units: Size
+    height: Size  # the rows of a unit
+    between: frozenset[Buffer]  # no other node uses these, so they need only hold a band
+
+
 @dataclass(frozen=True)
 class Graph:
     nodes: list[Node]

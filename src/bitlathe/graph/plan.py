@@ -14,6 +14,7 @@ from bitlathe.compat.collector import collecting_rarely
 from bitlathe.dispatch import RECORDING, best_target, record
 from bitlathe.dispatch.isa import limits
 from bitlathe.graph import arena, interrupts
+from bitlathe.graph.bands import in_bands
 from bitlathe.graph.eager import reason_of
 from bitlathe.graph.lowering import lower
 from bitlathe.graph.memory import ARENA, FIRST_BUFFER, Frame, Memory
@@ -86,7 +87,7 @@ class Plan:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.target = target
         of_nodes: dict[Node, Sequence[Node | Step]] = {}
-        for node in graph.nodes:
+        for node in in_bands(graph) if PROFILE.get() is None else graph.nodes:
             interrupts.deliver()
             of_nodes[node] = (
                 [node] if isinstance(node, Call) or node.late_sizes else steps_for(node)

@@ -13,6 +13,9 @@ from bitlathe.compat.dynamo import FloorDiv, Max, PythonPrinter
 Size: TypeAlias = Any  # int or sympy.Expr; expanded, so that equal sizes compare equal
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 THREADS = sympy.Symbol("threads", integer=True, positive=True)
+# In a chain that runs in bands: the first unit of a band, and how many it has.
+FIRST = sympy.Symbol("first", integer=True, nonnegative=True)
+COUNT = sympy.Symbol("count", integer=True, positive=True)
 
 
 def size_of(value: Any) -> Size:

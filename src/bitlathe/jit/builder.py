@@ -21,6 +21,7 @@ _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 # A team has this many counters of claimed items, each in its own pair of cache lines.
 QUEUES, QUEUE_SLOTS = 8, 16
+COUNTER_BYTES = QUEUES * QUEUE_SLOTS * I64.size
 
 
 class Builder:
@@ -191,13 +192,13 @@ class Builder:
 
     @contextmanager
     def claim(
-        self, total: Value, *, at_least: Index = 1, by_share: bool = False
+        self, total: Value, *, at_least: Index = 1, by_share: bool = False, singly: bool = False
     ) -> Iterator[Value]:
         """Loop over the items that this thread gets to first. A function can do this once.
 
         Threads take ever shorter runs, so a slow or busy core holds up no other. With `by_share`,
         each starts on its own `share` and only then helps with the others. Rows then stay with
-        the core whose cache has them from the step before.
+        the core whose cache has them from the step before. Large items are best taken `singly`.
         """
         queues = self.minimum(self.threads, QUEUES) if by_share else self.index(1)
         parts = 2 * (self.threads // queues) if by_share else 2 * self.threads - 1
@@ -209,7 +210,7 @@ class Builder:
 
             def take() -> Value:
                 seen = start + self.emit(I64, 1, f"load atomic i64, {counter} monotonic, align 8")
-                length = self.maximum((end - seen) // parts, at_least)
+                length = self.maximum(self.index(0) if singly else (end - seen) // parts, at_least)
                 claiming = f"atomicrmw add {counter}, {length} monotonic"
                 first.value = start + self.emit(I64, 1, claiming)
                 stop.value = self.minimum(first.value + length, end)
@@ -223,14 +224,21 @@ class Builder:
         with self.when(self.threads > 1):
             self.run_alone((self._step + 1).load(), self._step)
 
-    def run_alone(self, function: Value, block: Pointer) -> None:
-        """Call the generated function at this address as a team of one. It may claim nothing."""
-        self.write(f"call void {self.pointer(function, I64).name}({block}, i64 0, i64 1, ptr null)")
-
-    def run_together(self, function: Value, block: Pointer, counter: Pointer) -> None:
-        """Call it as this member of this team. It may claim work by `counter`, but not wait."""
-        team = f"{self.thread}, {self.threads}, {counter}"
+    def run_alone(self, function: Value, block: Pointer, counters: Pointer | None = None) -> None:
+        """Call the generated function at this address as a team of one. Claims need `counters`."""
+        team = f"i64 0, i64 1, {'ptr null' if counters is None else counters}"
         self.write(f"call void {self.pointer(function, I64).name}({block}, {team})")
+
+    def run_together(self, function: Value, block: Pointer, counters: Pointer) -> None:
+        """Call it as this member of this team. It may wait only if `counters` were renewed."""
+        team = f"{self.thread}, {self.threads}, {counters}"
+        self.write(f"call void {self.pointer(function, I64).name}({block}, {team})")
+
+    def renew(self, counters: Pointer) -> None:
+        """Make these `COUNTER_BYTES` what a step starts with: zeros, and the team's barrier."""
+        with self.loop(self.minimum(self.threads, QUEUES)) as queue:
+            (counters + queue * QUEUE_SLOTS).store(self.index(0))
+        (counters + 1).store((self._step + 1).load(2))
 
     # Instructions, for values and targets
 

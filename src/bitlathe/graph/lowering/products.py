@@ -21,8 +21,8 @@ from bitlathe.graph.lowering.rule import (
 from bitlathe.graph.nodes import Call, Multiply, MultiplyGroups, Node
 from bitlathe.graph.sizes import product
 from bitlathe.graph.views import View
+from bitlathe.jit.builder import COUNTER_BYTES
 from bitlathe.jit.types import TYPE_OF
-from bitlathe.kernels.cpu.fused.control import COUNTER_BYTES
 from bitlathe.kernels.cpu.linear import GeneratedLinear
 from bitlathe.kernels.cpu.sources import PACKED, Strided
 from bitlathe.kernels.expressions import Totals, constant, load

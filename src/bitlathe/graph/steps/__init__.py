@@ -7,7 +7,7 @@ import torch
 
 from bitlathe.graph import nodes
 from bitlathe.graph.sizes import THREADS, size_of
-from bitlathe.graph.steps import attention, late, layers, loops, low_rank
+from bitlathe.graph.steps import attention, bands, late, layers, loops, low_rank
 from bitlathe.graph.views import View
 from bitlathe.kernels.steps import Scratch, Slot, Step
 
@@ -23,6 +23,7 @@ _STEPS: dict[type, Callable[..., list[Step]]] = {
     nodes.Attend: attention.attention_steps,
     nodes.Convolve: late.convolution_steps,
     nodes.Recur: late.recurrent_steps,
+    nodes.Banded: lambda node: bands.banded_steps(node, lambda each: _STEPS[type(each)](each)),
 }
 
 

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 from bitlathe.jit.arguments import Arguments
-from bitlathe.jit.builder import QUEUE_SLOTS, QUEUES, Builder
+from bitlathe.jit.builder import COUNTER_BYTES, Builder
 from bitlathe.jit.sizes import CACHE_LINE
 from bitlathe.jit.types import I64, U8
-
-COUNTER_BYTES = QUEUES * QUEUE_SLOTS * I64.size  # by which a team claims one step's work
 
 
 @dataclass(frozen=True)
