@@ -165,7 +165,7 @@ def _encode_groups(
 def _encode_long_groups(
     v: Builder, read: BlockReader, row: EncodedRows, first: Value, stop: Value
 ) -> None:
-    """A scale comes of a long chain of slow steps. Those of several groups overlap, if found first."""
+    """A scale takes a long chain of slow steps. Several overlap if they are found first."""
     largest, group = row.arithmetic.route.largest, row.arithmetic.route.group
     assert largest is not None
     assert group is not None
