@@ -61,6 +61,24 @@ def test_a_residual_network_stays_in_int8():
     assert error(model(image * 8), wider(image * 8)) < 0.01
 
 
+@pytest.mark.parametrize("groups", [1, pytest.param(32, marks=thorough)])
+def test_a_projected_shortcut_waits_in_bfloat16(groups):
+    class Projecting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.last = unit(3, 32, 3), unit(32, 32, 1)
+            self.shortcut, self.main = unit(32, 32, 1, groups=groups), unit(32, 32, 3)
+
+        def forward(self, image):
+            x = self.stem(image).relu()
+            return self.last((self.shortcut(x) + self.main(x)).relu())
+
+    image = torch.randn(1, 3, 12, 9)
+    model, eager = twins(Projecting(), image)
+    assert error(model(image), eager(image)) < 0.01
+    assert "int8 into bfloat16" in edges(model, image)
+
+
 def test_without_a_residual_the_codes_are_those_of_the_eager_model(isa):
     layers = nn.Conv2d(5, 24, 3), nn.Conv2d(24, 17, 1), nn.ReLU6(), nn.Conv2d(17, 8, 2, padding=1)
     image = torch.randn(1, 5, 12, 9)

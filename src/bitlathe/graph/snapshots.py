@@ -75,13 +75,14 @@ class Snapshot:
         return *map(_metadata, self._plain), *map(Tensor.stride, self._plain)
 
     def _code_now(self) -> tuple[Any, ...]:
-        return *map(type, self._modules), *(each.forward for each in self.classes)
+        return *map(type, self._modules.copy()), *(each.forward for each in self.classes)
 
 
 class _Contents:
     """What some objects, dictionaries, lists and sets hold.
 
-    A model's arithmetic leaves all these out of cache, so the usual check touches few of them.
+    A model's arithmetic leaves all these out of cache, so the usual check touches few of them. It
+    copies each list before going through it, since the misses of so tight a loop overlap.
     """
 
     def __init__(self, holders: Sequence[Any], adapted: Sequence[nn.Module]) -> None:
@@ -97,7 +98,9 @@ class _Contents:
         self._in_dicts, self._in_others = list(self._values()), list(chain(*self._others, _END))
 
     def are_unchanged(self) -> bool:
-        if any(self._empty) or not all(map(is_, chain(*self._others, _END), self._in_others)):
+        if any(self._empty.copy()) or not all(
+            map(is_, chain(*self._others, _END), self._in_others)
+        ):
             return False
         versions = self._versions_now()
         # Libraries set an attribute and then put it back.
@@ -107,7 +110,7 @@ class _Contents:
         return True
 
     def _versions_now(self) -> list[Any]:
-        return list(map(dict_version, chain(self._dicts, self._adapted)))
+        return list(map(dict_version, self._dicts + self._adapted))
 
     def _values(self) -> Iterator[Any]:
         traced = (x for each in self._adapted for name, x in each.items() if name not in UNTRACED)

@@ -47,6 +47,45 @@ def keep_codes(graph: Graph) -> Graph:
     return replace(graph, nodes=[*prologue, *(_recoded(node, codings) for node in graph.nodes)])
 
 
+def halve_shortcuts(graph: Graph) -> Graph:
+    """A projected shortcut has no calibrated range, so it waits for its sum in bfloat16.
+
+    That sum is rounded to codes, whose step is far coarser.
+    """
+    readers = graph.readers()
+    layers = (x for x in graph.nodes if isinstance(x, Convolve) and x.x.dtype == torch.int8)
+    halves = {
+        image: Buffer(torch.bfloat16, image.elements)
+        for layer in layers
+        for image in layer.writes
+        if image.dtype == torch.float32 and layer.out[0].is_whole and graph.is_private(image)
+        if all(_only_adds(reader, image) for reader in readers[image])
+    }
+
+    def half(view: View) -> View:
+        return replace(view, buffer=halves[view.buffer], dtype=torch.bfloat16)
+
+    def read(x: object) -> Expression:
+        return load(half(x)).to(x.dtype) if isinstance(x, View) and x.buffer in halves else load(x)
+
+    def changed(node: Node) -> Node:
+        if not isinstance(node, Convolve):
+            return node
+        (out,), epilogue = node.out, node.epilogue.substitute(read)
+        if out.buffer in halves:
+            out, epilogue = half(out), epilogue.to(torch.bfloat16)
+        return replace(node, out=(out,), epilogue=epilogue)
+
+    return replace(graph, nodes=[*map(changed, graph.nodes)]) if halves else graph
+
+
+def _only_adds(node: Node, image: Buffer) -> bool:
+    if not (isinstance(node, Convolve) and node.out[0].dtype == torch.int8 and _keeps_types(node)):
+        return False
+    is_multiplied = image in (node.x.buffer, node.weight.buffer)
+    return not is_multiplied and _uses(node.epilogue, image).issubset(_LINEAR)
+
+
 @dataclass(frozen=True)
 class _Coding:
     codes: Buffer
