@@ -131,7 +131,7 @@ def _alias(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: i
 
 
 def _layout_check(*examples: Tensor) -> Callable[..., bool]:
-    def layout(x: Any, kind: type) -> object:
+    def layout(x: Tensor, kind: type[Tensor]) -> object:
         if type(x) is not kind or x.layout != torch.strided or x.is_nested:
             return None
         flags = x.requires_grad, x.is_neg(), x.is_conj(), x.is_inference()
