@@ -112,14 +112,14 @@ def _vector_norm(call: Call, x: View, order: float, axes: Any, *_: Any) -> list[
     return [rows.loop(result_of(call), apply("sqrt", apply("sum", rows.x * rows.x)))]
 
 
-def _softmax(x: Expression) -> Expression:
+def softmax(x: Expression) -> Expression:
     weights = apply("exp", x - apply("max", x))
     return weights * (1.0 / apply("sum", weights))
 
 
-def _safe_softmax(x: Expression) -> Expression:
+def safe_softmax(x: Expression) -> Expression:
     is_hidden = apply("eq", apply("max", x), -torch.inf)
-    return where(is_hidden, constant(0.0, F32), _softmax(x))
+    return where(is_hidden, constant(0.0, F32), softmax(x))
 
 
 def _log_softmax(x: Expression) -> Expression:
@@ -142,8 +142,8 @@ _FORMULAS: dict[str, Callable[[Rows], Expression]] = {
     "mean": lambda rows: rows.mean(rows.x),
     "amax": lambda rows: apply("max", rows.x),
     "amin": lambda rows: -apply("max", -rows.x),
-    "_softmax": lambda rows: _softmax(rows.x),
-    "_safe_softmax": lambda rows: _safe_softmax(rows.x),
+    "_softmax": lambda rows: softmax(rows.x),
+    "_safe_softmax": lambda rows: safe_softmax(rows.x),
     "_log_softmax": lambda rows: _log_softmax(rows.x),
 }
 RULES: dict[str, Rule] = {
