@@ -204,7 +204,22 @@ def test_compressed_tensors_in_fp4(kind, tmp_path):
         return tensors, compressor.decompress(tensors, scheme)["weight"]
 
     settings = {"quant_method": "compressed-tensors", "format": format}
-    check(tmp_path, write(tmp_path, settings, pack), size=1.1)
+    check(tmp_path, write(tmp_path, settings, pack), size=1.1 if kind == "mxfp4" else 1.05)
+
+
+def test_nvfp4_keeps_its_scales_in_a_byte_each(tmp_path):
+    def pack(weight):
+        codes = torch.randint(16, weight.shape, dtype=torch.uint8)
+        fields = torch.randint(127, (len(weight), weight.shape[1] // 16), dtype=torch.uint8)
+        scales, divisor = fields.view(torch.float8_e4m3fn), torch.tensor([12345.6])
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        levels = torch.cat([sizes, -sizes])[codes.long()]
+        tensors = {"weight_packed": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": scales}
+        values = levels * (scales.float() / divisor).repeat_interleave(16, dim=1)
+        return tensors | {"weight_global_scale": divisor}, values
+
+    settings = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+    check(tmp_path, write(tmp_path, settings, pack), size=1.05)
 
 
 @pytest.mark.parametrize(("nested", "width"), [(False, 128), (True, 128), (False, 96)])

@@ -33,6 +33,9 @@ def scaling_in_block(take, header):
     kind, groups, bits = header["scale_block"]
     each = 2 if kind == "subscales" and header["offset"] else 1
     integers = fields(take(-(-groups * each * bits // 16) * 2), bits, groups * each)
+    if kind == "minifloats":
+        (d,) = struct.unpack("<f", take(4))
+        return [(d * (s % 8 + 8 * (s > 7)) * 2.0 ** (max(s // 8, 1) - 10), 0) for s in integers]
     floats = np.frombuffer(take(2 * (each if kind == "subscales" else groups)), "<f2").tolist()
     if kind == "zero_points":
         return [(d, -d * z) for d, z in zip(floats, integers, strict=True)]

@@ -17,6 +17,9 @@ SCALE_KINDS = {
     "powers": _format("fp4", 32, False, POWER_OF_TWO),
     "subscales": _format("uint4", 32, True, scale_block=ScaleBlock("subscales", 9, 6)),
     "signed": _format("iq4_nl", 16, False, scale_block=ScaleBlock("subscales", 16, 8, False)),
+    "minifloats": _format(
+        "fp4", 16, False, torch.float32, scale_block=ScaleBlock("minifloats", 11, 7, False)
+    ),
     "permuted": _format(
         "uint4", 64, True, scale_block=ScaleBlock("zero_points", 4, 4), permuted=True
     ),
@@ -28,7 +31,8 @@ def with_random_numbers(format, shape):
     records = rows, format.records(columns)
     if block := format.scale_block:
         integers = torch.randint(1 << block.bits, (*records, block.groups, block.integers))
-        floats = torch.randn(*records, block.slots - block.first_float).to(format.scale_dtype)
+        count = (block.slots - block.first_float) * 2 // block.float_bytes
+        floats = torch.randn(*records, count).to(format.scale_dtype)
         scaling = block.pack(integers - block.bias, floats)
     else:
         scaling = torch.randint(120, 130, (*records, 1), dtype=torch.uint8)

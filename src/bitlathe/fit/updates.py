@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from bitlathe.formats.scale_blocks import SLOT
 from bitlathe.formats.scheme import LARGEST_RANK
 from bitlathe.formats.weights import POWER_OF_TWO, Coded
 
@@ -75,8 +76,8 @@ def _with_rows_scaled(coded: Coded, scales: Tensor) -> Coded:
         floats = coded.format.group_scaling(coded.scaling)
         scaling = (floats * scales[:, None, None]).to(format.scale_dtype)
     else:
-        scaling = coded.scaling.clone()
-        scaling.view(format.scale_dtype)[..., block.first_float :] *= scales[:, None, None]
+        floats = block.floats(coded.scaling, format.scale_dtype).mul_(scales[:, None, None])
+        scaling = torch.cat([coded.scaling[..., : block.first_float], floats.view(SLOT)], dim=-1)
     return replace(coded, format=format, scaling=scaling)
 
 

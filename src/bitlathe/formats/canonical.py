@@ -285,8 +285,8 @@ def _has_finite_scaling(coded: Coded) -> bool:
     """Unpacking scale blocks is slower than repacking the codes. A bound mostly spares it."""
     format, records = coded.format, coded.scaling
     if (block := format.scale_block) and records.numel():
-        floats = records[..., block.first_float :].view(format.scale_dtype).float()
-        if (floats.abs().max() * 2**block.bits).isfinite():
+        floats = block.floats(records, format.scale_dtype).float()
+        if (floats.abs().max() * 512).isfinite():  # no field stands for as much
             return True
     return bool(format.group_scaling(records).isfinite().all())
 

@@ -55,7 +55,8 @@ class WeightFormat:
     def __post_init__(self) -> None:
         block, is_power = self.scale_block, self.scale_dtype == POWER_OF_TWO
         needs_groups = block is not None or is_power
-        suits = block is None or (block.offset == self.offset and self.scale_dtype.itemsize == 2)
+        own = self.offset, self.scale_dtype.itemsize
+        suits = block is None or (block.offset, block.float_bytes) == own
         if not suits or (needs_groups and (self.group is None or self.codebook == "group")):
             raise ValueError(f"no weight is {self}")
         if is_power and self.offset:

@@ -4,7 +4,8 @@ weight_packed        int32: signed codes plus half their range, packed along the
                      or uint8: pairs of fp4, the even input in the low nibble
 weight               in place of that: int8 or fp8
 weight_scale         for the tensor, each output, each group or each block
-weight_zero_point    likewise, and packed along the outputs if the codes are packed
+weight_global_scale  for the tensor, which the others are divided by
+weight_zero_point    as the scales, and packed along the outputs if the codes are packed
 weight_g_idx         each input's group, in older files whose groups are scattered
 """
 
@@ -24,6 +25,7 @@ from bitlathe.integrations.importers.weights import (
     group_size,
     grouped_by_index,
     scaled,
+    scaled_twice,
     unpacked,
     with_zero_points,
 )
@@ -71,7 +73,8 @@ def _codes(layer: Layer) -> tuple[Number, Tensor]:
 
 def _read(layer: Layer) -> Coded:
     tensors, (number, codes) = layer.tensors, _codes(layer)
-    scales = as_floats(tensors["weight_scale"]) / tensors.get("weight_global_scale", 1.0)
+    stored, divisor = tensors["weight_scale"], tensors.get("weight_global_scale", torch.ones(()))
+    scales = as_floats(stored) / divisor
     scales, zeros = torch.atleast_2d(scales), tensors.get("weight_zero_point")
     if zeros is not None and zeros.dtype == torch.int32:
         zeros = unpacked(zeros.T, number.bits, layer.rows).T
@@ -87,6 +90,8 @@ def _read(layer: Layer) -> Coded:
     scales = scales.expand(layer.rows, -1)
 
     def make(codes: Tensor, size: int) -> Coded:
+        if zeros is None and stored.dtype == torch.float8_e4m3fn and stored.shape == scales.shape:
+            return scaled_twice(number, codes, stored, 1 / divisor.float(), size)
         if zeros is None:
             return scaled(number, codes, scales, size)
         return with_zero_points(number.bits, codes, scales, zeros.expand_as(scales), size)

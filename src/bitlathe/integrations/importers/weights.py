@@ -11,7 +11,7 @@ from bitlathe.formats.canonical import Header, require_sound
 from bitlathe.formats.catalog import BFLOAT16, FLOAT16
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.numbers import Integer, Number
-from bitlathe.formats.scale_blocks import SLOT_BITS, ScaleBlock
+from bitlathe.formats.scale_blocks import MINIFLOAT_BITS, MOST_GROUPS, SLOT_BITS, ScaleBlock
 from bitlathe.formats.scheme import Scheme
 from bitlathe.formats.streams import from_stream
 from bitlathe.formats.weights import Coded, WeightFormat
@@ -38,6 +38,21 @@ def scaled(number: Number, codes: Tensor, scales: Tensor, group: int | None) -> 
     group = _checked_group(codes, scales, group)
     dtype = _narrowest(scales) if group else torch.float32
     return Coded(WeightFormat(number, group, False, dtype), codes, scales.to(dtype)[..., None])
+
+
+def scaled_twice(number: Number, codes: Tensor, scales: Tensor, unit: Tensor, group: int) -> Coded:
+    """For `scales` in e4m3, which are multiples of one float32 `unit`."""
+    fields, groups = scales.view(torch.uint8), scales.shape[-1]
+    is_sound = bool((fields < (1 << MINIFLOAT_BITS) - 1).all())  # neither negative nor NaN
+    if not is_sound or _checked_group(codes, scales, group) is None:
+        return scaled(number, codes, scales.float() * unit, group)
+    blocks = -(-groups // MOST_GROUPS)
+    block = ScaleBlock("minifloats", -(-groups // blocks), MINIFLOAT_BITS, offset=False)
+    fields = block.split(fields[..., None])
+    scaling = block.pack(fields, unit.float().expand(*fields.shape[:2], 1))
+    return Coded(
+        WeightFormat(number, group, False, torch.float32, scale_block=block), codes, scaling
+    )
 
 
 def with_zero_points(

@@ -13,9 +13,11 @@ from bitlathe.formats.scale_blocks import SLOT_BITS, ScaleBlock
 from bitlathe.formats.weights import POWER_OF_TWO, WeightFormat
 from bitlathe.jit.builder import Builder
 from bitlathe.jit.sizes import ceil_div, round_up
-from bitlathe.jit.types import F32, I32, TYPE_OF, U8, U16, U32
+from bitlathe.jit.types import F16, F32, I32, TYPE_OF, U8, U16, U32
 from bitlathe.jit.values import Index, Pointer, Value
 from bitlathe.kernels.cpu.levels import Quad
+
+_WORTH_FETCHING = 16  # bytes of scaling for a block of a panel
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,29 @@ class Strip:
             [join([self._bytes(column, i, byte) for i in indices]) for byte in self._code_bytes]
         )
 
+    def fetch_scaling(self, column: Value) -> None:
+        """Ask for the share of the records that one block has. Past the last column come those
+        of the next panel.
+        """
+        record = self.format.parts * PANEL * self.format.part_dtype.itemsize
+        size = self.format.record_columns
+        if size and BLOCK * record >= _WORTH_FETCHING * size:
+            share = self.records.view(U8) + column.to(U32) * record // size
+            for line in range(0, BLOCK * record // size, LINE):
+                (share + line).prefetch(level=2)
+
     def scaling(self, column: Value) -> Scaling:
         record, block = self._record(column), self.format.scale_block
         if block is None:
             offset = self._float(record, 1) if self.format.offset else None
             return Scaling(self._float(record, 0), offset)
         index = column.to(U32) // (self.format.group or 1) % block.groups
-        first, *second = self._small_integers(record, index, block)
+        integers = self._small_integers(record, index, block)
+        if block.has_minifloats:
+            low, high = (self._slot(record, block.first_float + half) for half in (0, 1))
+            minifloat = (integers[0] << 7).to(U16).view(F16).to(F32) * 256.0
+            return Scaling((low | high << SLOT_BITS).view(F32) * minifloat, None)
+        first, *second = (integer.to(F32) for integer in integers)
         if block.has_zero_points:
             scale = self._float(record, block.first_float + index)
             return Scaling(scale, -scale * first)
@@ -108,15 +126,17 @@ class Strip:
         return place.builder.maximum(place.load(self.lanes).to(U32) << 23, 1 << 22).view(F32)
 
     def _small_integers(self, record: Pointer, index: Value, block: ScaleBlock) -> list[Value]:
-        """Those in the field of that group of a scale block, as F32."""
+        """Those in the field of that group of a scale block, as I32."""
         start = index * block.field_bits
-        slots = record.view(U16) + start // SLOT_BITS * PANEL
-        field = slots.load(self.lanes).to(U32)
+        field = self._slot(record, start // SLOT_BITS)
         if SLOT_BITS % block.field_bits:  # it may run on into the next slot
-            field |= (slots + PANEL).load(self.lanes).to(U32) << SLOT_BITS
+            field |= self._slot(record + PANEL, start // SLOT_BITS) << SLOT_BITS
         field >>= start % SLOT_BITS
         integers = (field >> n * block.bits & (1 << block.bits) - 1 for n in range(block.integers))
-        return [(integer.view(I32) - block.bias).to(F32) for integer in integers]
+        return [integer.view(I32) - block.bias for integer in integers]
+
+    def _slot(self, record: Pointer, number: Index) -> Value:
+        return (record.view(U16) + number * PANEL).load(self.lanes).to(U32)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Decoded:
     arithmetic: Arithmetic
     strips: list[Strip]
     ahead: Value | int | None = NEAR  # it prefetches the lines this many bytes further on
+    scaling_ahead: Value | None = None  # and the scaling, this many columns further on
     in_memory: ClassVar = False
 
     @property
@@ -59,6 +60,8 @@ class Decoded:
             for strip in self.strips[:: PANEL // self.lanes]:
                 for line in range(format.number.bits):
                     (strip.block(column) + self.ahead + line * LINE).prefetch(level=2)
+                if self.scaling_ahead is not None:
+                    strip.fetch_scaling(column + self.scaling_ahead)
         blocks = [Block(strip, column, self.arithmetic.integer_range) for strip in self.strips]
         # Targets with no bfloat16 product do that route's arithmetic in floats.
         rounded = BF16 if format.is_rounded_by(self.arithmetic.route) else product.weight

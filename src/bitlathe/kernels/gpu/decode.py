@@ -74,6 +74,14 @@ def scaling_at(
         if W.block_kind == "zero_points":
             scales = _float(floats + index * PANEL, readable, W)
             offsets = -scales * first
+        elif W.block_kind == "minifloats":
+            low, high = tl.load(floats, readable, 0), tl.load(floats + PANEL, readable, 0)
+            unit = (low.to(tl.int32) & 0xFFFF | high.to(tl.int32) << 16).to(
+                tl.float32, bitcast=True
+            )
+            half = ((field & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+            scales = unit * (half.to(tl.float32) * 256.0)
+            offsets = scales
         else:
             scales = _float(floats, readable, W) * first
             second = _low_bits(field >> W.integer_bits, W.integer_bits)

@@ -37,7 +37,8 @@ class PackedStripe:
         """The processor's own prefetcher suits long panels, and tiles with little arithmetic.
 
         Otherwise it is better to ask for a whole stripe in advance. That wastes a stripe at the end
-        of each thread's run, which for one row only a large matrix can afford.
+        of each thread's run, which for one row only a large matrix can afford. A panel's scaling is
+        always too short for the processor to follow.
         """
         weights, panel_bytes = self._weights, self._weights.panel_bytes
         if weights.format.rank and reads_ahead:
@@ -45,9 +46,12 @@ class PackedStripe:
         is_busy = rows > 2
         if weights.format.number.bits < 8:
             is_busy |= weights.panels * panel_bytes >= _LARGE_MATRIX
+        panels = self._tile.columns // PANEL
         is_far = is_busy & (panel_bytes <= _LONG_PANEL)
-        ahead = self._v.select(is_far, panel_bytes * (self._tile.columns // PANEL), NEAR)
-        return replace(self._decoded, ahead=ahead if reads_ahead else None)
+        ahead = self._v.select(is_far, panel_bytes * panels, NEAR)
+        if not reads_ahead:
+            return replace(self._decoded, ahead=None)
+        return replace(self._decoded, ahead=ahead, scaling_ahead=weights.padded_columns * panels)
 
     def fill(self, staged: Staged, stop: Value) -> None:
         if not self._stays_in_place:
