@@ -146,3 +146,26 @@ def test_calibration_lowers_the_error_on_new_inputs_of_the_same_kind(scheme):
     plain, calibrated = fitted(floats, scheme), decoded(bl.QWeight._fit(floats, scheme, [inputs]))
     unseen[:, 3] = 0
     assert (unseen @ (calibrated - floats).T).norm() < 0.6 * (unseen @ (plain - floats).T).norm()
+
+
+@pytest.mark.parametrize("scheme", [S("int3"), S("int4", group_size=24), S("nf4")], ids=str)
+def test_tuning_the_scales_helps_and_harms_no_row(scheme, monkeypatch):
+    floats, inputs = torch.randn(32, 256), Inputs(None)
+    floats[0] = 0
+    inputs.add(torch.randn(2000, 256) @ torch.randn(256, 256))
+
+    def losses():
+        errors = decoded(bl.QWeight._fit(floats, scheme, [inputs])) - floats
+        return (errors @ inputs.damped_moments() * errors).sum(1)
+
+    tuned = losses()
+    monkeypatch.setattr("bitlathe.fit.weights.tuned_scaling", lambda _, coded, __: coded.scaling)
+    untuned = losses()
+    assert (tuned <= untuned * 1.0001).all()
+    assert tuned.sum() < 0.99 * untuned.sum()
+
+
+def test_rows_that_are_no_pairs_correct_nothing():
+    floats, inputs = torch.randn(8, 64), Inputs(None)
+    inputs.add(*torch.randn(2, 100, 64))
+    assert torch.equal(inputs.corrected(floats, inputs.damped_moments()), floats)

@@ -43,6 +43,15 @@ def test_odd_weights(make, allowed):
     assert error(fitted(floats, "int4")[0], floats) < allowed
 
 
+def test_column_scales_let_small_columns_use_the_whole_grid():
+    floats = torch.randn(512, 1024)
+    floats[:, ::50] /= 10
+    values, size = fitted(floats, "int4")
+    plain, _ = fitted(floats, bl.Scheme("int4", group_size=32))
+    assert size <= 4.5
+    assert error(values[:, ::50], floats[:, ::50]) < 0.2 * error(plain[:, ::50], floats[:, ::50])
+
+
 def test_zeros_stay_zeros():
     floats = torch.randn(4, 256)
     floats[0], floats[1, 32:64] = 0, 0

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bitlathe as bl
+from bitlathe.fit.inputs import Inputs
 from bitlathe.models import calibration
 from tiny_models import TiedModel, causal_model, error, formats, mlp, same_state
 
@@ -55,7 +56,7 @@ def test_calibration_lowers_the_error_on_unseen_inputs(build):
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 @pytest.mark.filterwarnings("error")
 def test_every_layer_of_a_language_model_is_reached(kind):
-    model, tokens = causal_model(kind), torch.randint(3, 9, (4, 48))
+    model, tokens = causal_model(kind, num_hidden_layers=2), torch.randint(3, 9, (4, 48))
     plain = bl.quantize(copy.deepcopy(model), "int3")
     calibrated = bl.quantize(copy.deepcopy(model), "int3", calibration=[{"input_ids": tokens}])
     expected = model(tokens).logits
@@ -68,11 +69,70 @@ def test_blocks_and_kinds_of_batch_change_nothing(monkeypatch):
     monkeypatch.setattr(calibration, "_SMALLEST_ALLOWANCE", 0)
     for batches in (x, [(x,)], [[x]], [{"input": x}, x[:0]]):
         assert same_state(bl.quantize(mlp(), "int4", calibration=batches), whole)
-    model = mlp()
+    model = nn.Sequential(nn.Linear(64, 64), Backwards())  # of two classes, so it is no stack
     model[0].register_forward_pre_hook(lambda *_: runs.append("start"))
     model.register_forward_hook(lambda *_: runs.append("end"))
-    bl.quantize(model, "int4", calibration=[x])
+    bl.quantize(model, "int4", calibration=[x[None]])
     assert runs == ["start", "end", "start"]
+
+
+class Residual(nn.Module):
+    """Its blocks write to their inputs, and `between` says what happens from one to the next."""
+
+    def __init__(self, between=lambda x: x):
+        super().__init__()
+        torch.manual_seed(0)
+        self.between = between
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.ReLU(inplace=True), nn.Linear(64, 64), nn.Linear(64, 64))
+            for _ in range(3)
+        )
+
+    def forward(self, x):
+        x = x.clone()
+        for block in self.blocks:
+            x = self.between(block(x))
+        return x
+
+
+def test_a_layer_makes_up_for_the_errors_of_those_before_it():
+    x, batches = correlated(200, 64), [correlated(300, 64), correlated(300, 64)]
+    scheme, runs = bl.Scheme("int8", matmul="dequantize"), []
+    coarse = {"blocks.0.1": bl.Scheme("int2", matmul="dequantize")}
+
+    def error_of(model):
+        model.register_forward_pre_hook(lambda *_: runs.append(model))
+        bl.quantize(model, scheme, layers=coarse, calibration=batches)
+        return runs.count(model), error(model(x), Residual()(x))
+
+    (stacked_runs, stacked), (_, apart) = error_of(Residual()), error_of(Residual(torch.clone))
+    assert stacked_runs == len(batches)  # after that, only its blocks run
+    assert stacked < 0.8 * apart
+
+
+@pytest.mark.parametrize(("norm_first", "expected"), [(True, 2), (False, 0)])
+def test_a_layer_that_adds_to_the_residual_stream_corrects_it(norm_first, expected, monkeypatch):
+    shortfalls, corrected = [], Inputs.corrected
+
+    def watched(inputs, *arguments):
+        shortfalls.append(inputs.shortfall)
+        return corrected(inputs, *arguments)
+
+    monkeypatch.setattr(Inputs, "corrected", watched)
+    block = nn.TransformerEncoderLayer(64, 2, 96, norm_first=norm_first)
+    model = nn.Sequential(block, copy.deepcopy(block))
+    bl.quantize(model, "int4", calibration=[correlated(20, 3, 64), correlated(9, 2, 64)])
+    assert sum(each is not None and bool(each.any()) for each in shortfalls) == expected
+
+
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: x * 3, lambda x: x.mul_(3)])
+def test_blocks_get_the_inputs_that_the_model_gives_them(between):
+    model, x, seen = Residual(between), torch.randn(20, 64), []
+    last = model.blocks[2][2]
+    with last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach())):
+        model(x)
+    bl.quantize(model, bl.Scheme(static=True), calibration=[x])
+    assert last.weight._qweight._input_range == pytest.approx(list(map(float, seen[0].aminmax())))
 
 
 def test_calibration_leaves_modes_statistics_and_gradients_alone():

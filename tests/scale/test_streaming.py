@@ -18,8 +18,9 @@ from bitlathe.cli import app
 from bitlathe.integrations.jobs import Job
 from bitlathe.integrations.workers import Workers
 from bitlathe.models.checkpoints import streaming, tensor_files, unfinished
-from bitlathe.models.checkpoints.deferred import defer
+from bitlathe.models.checkpoints.deferred import Deferred, defer
 from bitlathe.models.recipe import Recipe
+from support.tiny_llama import byte_tokenizer
 from tiny_models import TOKENS, causal_model, mlp
 
 
@@ -182,6 +183,34 @@ def test_no_weight_is_read_before_its_shard_or_in_one_piece(small_blocks, tmp_pa
     # Plain int8 first looks at every matrix's columns, a block at a time.
     assert quantize(tmp_path / "source", tmp_path / "out").exit_code == 0
     assert max(size for size, _ in fitted) < 2 * (2 * 96 * 64)  # of eight experts
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8"])
+def test_calibration_holds_one_block_of_float_weights(scheme, tmp_path, monkeypatch):
+    model, source = causal_model(num_hidden_layers=3, vocab_size=257), tmp_path / "source"
+    model.save_pretrained(source)
+    byte_tokenizer().save_pretrained(source)
+    (text := tmp_path / "a.txt").write_text("Blocks take turns. " * 4)
+    held, batches, real_quantize = [], [], bl.quantize
+
+    def watched(model, *arguments, progress, **options):
+        def note(*done):
+            floats = (x for x in model.model.layers.parameters() if x.dim() > 1)
+            held.append(sum(not isinstance(x, Deferred) for x in floats))
+            progress(*done)
+
+        batches.extend(options["calibration"])
+        return real_quantize(model, *arguments, progress=note, **options)
+
+    monkeypatch.setattr(bl, "quantize", watched)
+    options = "--scheme", scheme, "--layer", "*.1.*.v_proj=float", "--calibration", text
+    result = quantize(source, tmp_path / "out", *options)
+    assert result.exit_code == 0, result.output
+    assert max(held) == 7
+    assert "10 of 22 weights done" in result.stderr
+    real_quantize(model, scheme, layers={"*.1.*.v_proj": None}, calibration=batches)
+    bl.save(model, tmp_path / "expected")
+    assert_same(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "expected"))
 
 
 def interrupt(monkeypatch, source, folder, after, error=KeyboardInterrupt):

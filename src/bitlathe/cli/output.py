@@ -59,7 +59,7 @@ def step(description: str, counting: str = "") -> Iterator[Move]:
     """Show that something slow is under way: a bar on a terminal, one line in a log.
 
     Yields a function that moves the bar. If `counting` names the items, a log gets a line for
-    each whole one too.
+    each whole one too, or for each tenth of them if there are many.
     """
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(20), TimeElapsedColumn()
@@ -73,7 +73,7 @@ def step(description: str, counting: str = "") -> Iterator[Move]:
     def move(_: str, done: float, total: int) -> None:
         nonlocal logged
         bar.update(task, completed=done, total=total)
-        if bar.disable and counting and int(done) > logged and total > 1:
+        if bar.disable and counting and int(done) >= logged + max(total // 10, 1) and total > 1:
             logged = int(done)
             note(f"{logged} of {total} {counting} done")
 

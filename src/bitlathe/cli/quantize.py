@@ -23,6 +23,7 @@ from bitlathe.integrations.pretrained import Pretrained
 from bitlathe.integrations.side_files import SideFiles
 from bitlathe.integrations.source import Source
 from bitlathe.integrations.workers import Workers, join_workers
+from bitlathe.models.checkpoints.deferred import read_rest
 from bitlathe.models.checkpoints.staging import require_empty
 from bitlathe.models.checkpoints.unfinished import Unfinished
 
@@ -57,7 +58,7 @@ def run(
     source.require_float()
 
     with join_workers() as workers:
-        write = _write_from_memory if request.needs_whole_model else _stream
+        write = _stream if request.fits_weights_apart else _write_from_memory
         float_bytes, saved_bytes = write(source, request, folder, workers)
     if not workers.is_leader:
         return
@@ -117,13 +118,17 @@ def _stream(source: Source, request: Request, folder: Path, workers: Workers) ->
 def _write_from_memory(
     source: Source, request: Request, folder: Path, workers: Workers
 ) -> tuple[int, int]:
-    """As `_stream`, for what has to run or weigh the whole model."""
+    """As `_stream`, for what has to run or weigh the model. It holds all the quantized weights."""
     if workers.count > 1:
         raise ValueError("calibration, --budget and --max-error need a single process")
     require_empty(folder)
-    subject = request.load(source)
+    if request.needs_whole_model:
+        subject = request.load(source)
+    else:
+        with output.step(f"Reading {source.name}"):
+            subject, _ = pretrained.load_deferred(source, request.dtype)
     float_bytes = bl.report(subject.model).nbytes
-    request.apply(subject)
+    read_rest(request.apply(subject))
     with output.step(f"Saving to {folder}"):
         bl.save(subject.model, folder, extras=_extras(subject, source))
     return float_bytes, bl.report(subject.model).nbytes

@@ -34,8 +34,13 @@ class Request:
         return self.self_calibrate or self.calibration is not None
 
     @property
+    def fits_weights_apart(self) -> bool:
+        return not self.calibrates and self.goal == Goal()
+
+    @property
     def needs_whole_model(self) -> bool:
-        return self.calibrates or self.goal != Goal()
+        """Writing text would read every weight for each token, and a goal weighs them all."""
+        return self.self_calibrate or self.goal != Goal()
 
     @property
     def label(self) -> str:
@@ -64,7 +69,8 @@ class Request:
         elif batches:
             tokens = sum(batch["input_ids"].numel() for batch in batches)
             how = f", calibrating on {tokens:,} tokens"
-        with output.step(f"Quantizing to {self.label}{how}") as progress:
+        counting = "weights" if batches else ""  # without data, each takes a moment
+        with output.step(f"Quantizing to {self.label}{how}", counting) as progress:
             return bl.quantize(
                 subject.model,
                 self.recipe.scheme,

@@ -8,25 +8,34 @@ from torch import Tensor
 
 from bitlathe.fit.bounded import bounded_codes, widened_scaling
 from bitlathe.fit.codebook import learn_ramps, scaler_for
+from bitlathe.fit.columns import (
+    column_energies,
+    column_scales,
+    guessed_importance,
+    is_worth_guessing,
+)
 from bitlathe.fit.feedback import codes_with_feedback
 from bitlathe.fit.groups import fit_scaling, nearest_codes, rows_at_once
-from bitlathe.fit.importance import guessed_importance, is_worth_guessing
 from bitlathe.fit.inputs import Inputs
 from bitlathe.fit.low_rank import strongest_directions
 from bitlathe.fit.priors import NO_PRIOR, Prior, codes_for_smooth_images, kept_as_factors
 from bitlathe.fit.scales import Scaler
 from bitlathe.fit.subscales import as_subscales
+from bitlathe.fit.tuning import tuned_scaling
 from bitlathe.formats.weights import Coded, WeightFormat
 
 
-def is_fitted_whole(format: WeightFormat, rows: int, columns: int) -> bool:
+def is_fitted_whole(format: WeightFormat, shape: tuple[int, ...]) -> bool:
     """Whether, even uncalibrated, a matrix's fit looks at all of its rows and at no others.
 
     Other matrices are fitted as one: a stack may hold thousands.
     """
-    # Beside column scales every extra comes from the prior, which has seen all rows already.
-    has_fitted_extras = bool(format.extras(rows, columns)) and not format.column_scales
-    return has_fitted_extras or is_worth_guessing(format, rows)
+    *stack, rows, columns = shape
+    # Beside the column scales of plain int8 every extra comes from the prior, which has seen all
+    # rows already. But each matrix of a stack needs its own copy of them.
+    needs_no_fit = format.column_scales and not stack
+    has_own_extras = bool(format.extras(rows, columns)) and not needs_no_fit
+    return has_own_extras or is_worth_guessing(format, rows)
 
 
 def fit_weight(
@@ -50,7 +59,7 @@ def fit_weight(
             "a static scheme needs calibration batches: pass calibration= to bitlathe.quantize"
         )
     guesses = inputs is None and is_worth_guessing(format, rows)
-    apart = inputs is not None or is_fitted_whole(format, rows, columns) or format.column_scales
+    apart = inputs is not None or is_fitted_whole(format, weight.shape)
     matrices = weight.reshape(-1, rows, columns) if apart else weight.reshape(1, -1, columns)
     seen = inputs or [Inputs(None)] * len(matrices)
     with torch.autocast(weight.device.type, enabled=False):
@@ -79,13 +88,23 @@ def _fit_matrix(
     one_scale: bool,
     guesses: bool,
 ) -> Coded:
-    importance = guessed_importance(matrix) if guesses else inputs.importance()
-    moments = inputs.damped_moments()
+    importance, moments = inputs.importance(), inputs.damped_moments()
     scaler = Scaler(format, format.grid)
     extras: dict[str, Tensor] = {}
     if prior.column_scales is not None:
         extras["column_scales"] = prior.column_scales
     matrix = _rotated(matrix, format, prior)
+    if moments is not None:
+        matrix = inputs.corrected(matrix, moments)
+    needs_scales = format.column_scales and prior.column_scales is None
+    if guesses or needs_scales:
+        energies = column_energies(matrix)
+        importance = guessed_importance(energies, len(matrix)) if guesses else importance
+    if needs_scales:
+        extras["column_scales"] = column_scales(energies)
+        matrix = matrix / (scales := extras["column_scales"].float())
+        if moments is not None:
+            importance = moments.mul_(scales).mul_(scales[:, None]).diagonal()
     if format.rank:
         if prior.kept is None:
             factors = strongest_directions(matrix.float(), format.rank, importance)
@@ -105,6 +124,8 @@ def _fit_matrix(
     scaling = format.group_scaling(stored)[:, : -(-matrix.shape[1] // (format.group or 2**31))]
     if moments is not None:
         codes = codes_with_feedback(matrix, scaler, scaling, moments)
+        if format.number.bits < 8 and not (one_scale or format.codebook):
+            stored = tuned_scaling(matrix, Coded(format, codes, stored), moments)
     elif prior.taps:
         codes = codes_for_smooth_images(matrix, scaler, scaling, prior.taps)
     else:
@@ -127,7 +148,7 @@ def _stored_scaling(
 
 def _rotated(matrix: Tensor, format: WeightFormat, prior: Prior) -> Tensor:
     """Divided by any column scales and then rotated, a few rows at a time to stay in cache."""
-    if not (format.rotation or format.column_scales):
+    if format.rotation is None and prior.column_scales is None:
         return matrix
     out, rows = matrix.new_empty(matrix.shape, dtype=torch.float32), rows_at_once(matrix.shape[1])
     for part, own in zip(matrix.split(rows), out.split(rows), strict=True):

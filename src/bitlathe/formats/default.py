@@ -11,7 +11,7 @@ import torch
 
 from bitlathe.formats.catalog import number_named
 from bitlathe.formats.rotation import USUAL_RUN, Rotation
-from bitlathe.formats.scale_blocks import MOST_GROUPS, SLOT_BITS, ScaleBlock
+from bitlathe.formats.scale_blocks import MOST_GROUPS, ScaleBlock
 from bitlathe.formats.weights import WeightFormat
 
 # The narrow layers at the start of an image network cause most of its error and hold few of its
@@ -22,6 +22,7 @@ _FEWEST_CHANNELS = 16  # an input with fewer is taken for the picture itself
 SUBSCALE_BITS = 6
 _FEWEST_GROUPS = 4  # in a row; with fewer, a scale block saves little
 _USUAL_GROUPS = 8  # in a scale block
+_FEWEST_SCALED_ROWS = 128  # with fewer, columns differ too much by chance
 
 
 @dataclass(frozen=True)
@@ -55,22 +56,38 @@ def default_format(int8: WeightFormat, shape: tuple[int, ...], use: Use) -> Weig
     return replace(int8, rotation=rotation, group=USUAL_RUN, scale_dtype=torch.bfloat16)
 
 
-def with_subscales(narrow: WeightFormat, columns: int) -> WeightFormat:
-    """With the shortest scale blocks that take at most 16 bits for each group, or else the least.
+def with_subscales(narrow: WeightFormat, shape: tuple[int, ...], use: Use) -> WeightFormat:
+    """At most 16 bits of scaling for each group where that can be done, or else the least.
 
-    An outlier coarsens the subscales of its whole block, so short ones are safer. A row's last
-    block may be partly empty, which longer ones can avoid: 18 groups make two blocks of 9.
+    An outlier coarsens the subscales of its whole block, so short ones are safer. Beside column
+    scales outliers are milder, and longer blocks save the room that those scales take.
     """
+    rows, columns = shape[-2:]
     groups = narrow.records(columns)
     if groups < _FEWEST_GROUPS:
         return narrow
-    lengths = range(min(groups, _USUAL_GROUPS), min(groups, MOST_GROUPS) + 1)
+    # A layer with column scales cannot share its rounded inputs, and those that widen gain nothing.
+    is_plain = narrow.is_plain and not narrow.static
+    if is_plain and use.kind == "rows" and _FEWEST_SCALED_ROWS <= rows <= columns:
+        room = groups - columns / rows
+        block = _shortest_block(groups, 2 * _USUAL_GROUPS, room)
+        if _slots(groups, block) <= room:
+            return replace(narrow, scale_block=block, column_scales=True)
+    return replace(narrow, scale_block=_shortest_block(groups, _USUAL_GROUPS, groups))
+
+
+def _shortest_block(groups: int, fewest: int, room: float) -> ScaleBlock:
+    """With which a row takes at most `room` slots, or else the fewest.
+
+    A row's last block may be partly empty, which longer ones can avoid: 18 groups make two of 9.
+    """
+    lengths = range(min(groups, fewest), min(groups, MOST_GROUPS) + 1)
     blocks = (ScaleBlock("subscales", length, SUBSCALE_BITS) for length in lengths)
+    return min(blocks, key=lambda block: max(_slots(groups, block), room))
 
-    def bits(block: ScaleBlock) -> int:
-        return SLOT_BITS * max(-(-groups // block.groups) * block.slots, groups)
 
-    return replace(narrow, scale_block=min(blocks, key=bits))
+def _slots(groups: int, block: ScaleBlock) -> int:
+    return -(-groups // block.groups) * block.slots
 
 
 def meets_rows(use: Use) -> bool:

@@ -154,5 +154,5 @@ def weight_format(
     if shape and scheme._is_default:
         return default_format(format, shape, use)
     if shape and narrow and scheme._has_usual_scaling:
-        format = with_subscales(format, shape[-1])
+        format = with_subscales(format, shape, use)
     return replace(format, bounded=use.is_dense_filter and format.may_be_bounded)

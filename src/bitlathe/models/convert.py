@@ -68,7 +68,8 @@ def quantize(
     batches = None if calibration is None else as_batches(calibration, model)
     model = detached_if_bare(model)
     decisions = goal.pursue(model, recipe, decide(model, recipe), batches)
-    carry_out(decisions, progress, partial(calibrated, model, batches))
+    calibrate = uncalibrated if batches is None else partial(calibrated, model, batches)
+    carry_out(decisions, progress, calibrate)
     settle(model, recipe)
     return model
 
@@ -77,15 +78,18 @@ def carry_out(
     decisions: Decisions, progress: Progress | None = None, calibrate: Calibrator = uncalibrated
 ) -> None:
     """Quantize every weight first and put them in place last, so that a failure changes nothing."""
-    work = [(site, choice) for site, choice in decisions.items() if isinstance(choice, Scheme)]
+    schemes = {site: choice for site, choice in decisions.items() if isinstance(choice, Scheme)}
+    weights: dict[Site, QuantizedWeight] = {}
 
-    weights = []
-    for site, choice, inputs in calibrate(work):
-        weights.append(quantize_site(site, site.main.value(), choice, inputs))
+    def fit(site: Site, scheme: Scheme, inputs: list[Inputs] | None) -> QuantizedWeight:
+        weights[site] = quantize_site(site, site.main.value(), scheme, inputs)
         if progress is not None:
-            progress(site.main.name, len(weights), len(work))
+            progress(site.main.name, len(weights), len(schemes))
+        return weights[site]
+
+    calibrate(schemes, fit)
     warn_if_mostly_float(decisions)  # before any change: a warning can be made an error
-    quantized = [(site, weight) for (site, _), weight in zip(work, weights, strict=True)]
+    quantized = [(site, weights[site]) for site in schemes]
     lost_changes.warn_of_lost_changes(quantized)
 
     for site, weight in quantized:

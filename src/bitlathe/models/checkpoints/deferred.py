@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitlathe.compat.torch import (
     NO_TORCH_FUNCTION,
@@ -101,6 +101,18 @@ def read(tensor: Tensor, rows: slice = ALL) -> Tensor:
     if not isinstance(tensor, Deferred):
         return _take(tensor.detach(), rows)
     return _take(tensor._held(), rows) if tensor._storage.written else tensor._reader.read(rows)
+
+
+def read_rest(model: nn.Module) -> None:
+    """Give the model an ordinary tensor for each that is still deferred. Ties stay."""
+    values: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for name, tensor in (module._parameters | module._buffers).items():
+            if isinstance(tensor, Deferred):
+                if tensor not in values:
+                    value, is_buffer = read(tensor), name in module._buffers
+                    values[tensor] = value if is_buffer else nn.Parameter(value, False)
+                setattr(module, name, values[tensor])
 
 
 def sliceable(tensor: Tensor) -> Tensor:

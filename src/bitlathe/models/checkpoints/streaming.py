@@ -101,9 +101,9 @@ def _parts(value: Tensor, arrangement: Arrangement, header: Header) -> Iterator[
     """The weight in the smallest pieces whose fits do not depend on one another."""
     format, (*stack, rows, columns) = header.format, header.shape
     divisible = value.numel() > BLOCK and arrangement.axes[0] == 0
-    by_matrix = is_fitted_whole(format, rows, columns) or bool(stack and format.column_scales)
+    by_matrix = is_fitted_whole(format, header.shape)
     # A block may span the matrices of a stack, and so have more rows than any of them.
-    by_rows = not by_matrix and not is_fitted_whole(format, math.prod(stack) * rows, columns)
+    by_rows = not by_matrix and not is_fitted_whole(format, (math.prod(stack) * rows, columns))
     if divisible and by_rows:
         yield from _row_blocks(sliceable(value), arrangement)
     elif divisible and by_matrix and stack[:1] == [len(value)]:
