@@ -134,12 +134,12 @@ class _Work:
         ours = floats
         for path, calls in stack.steps():
             sites, outputs = self.inside(path), dict[int, Outputs]()
-            runs = [partial(*pair) for pair in zip(calls, floats, strict=True)]
+            runs = [partial(each, x) for each, x in zip(calls, floats, strict=True)]
             keeping = [partial(_keep, outputs, *pair) for pair in enumerate(runs)]
             if follows:
                 with _reading(sites):
                     turns, uses = self._turns(sites, keeping)
-                    our_runs = (partial(*pair) for pair in zip(calls, ours, strict=True))
+                    our_runs = (partial(each, x) for each, x in zip(calls, ours, strict=True))
                     pairs = map(_Pair, runs, our_runs, uses, outputs.values())
                     ours = self._follow(sites, turns, list(pairs))
             elif sites:
@@ -292,7 +292,7 @@ def _replacing(values: Mapping[Site, Tensor]) -> Iterator[None]:
         for site, value in values.items():
             for place in site.places:
                 parameters = place.module._parameters
-                stack.callback(parameters.__setitem__, place.attribute, place.value())
+                stack.callback(parameters.__setitem__, place.attribute, parameters[place.attribute])
                 parameters[place.attribute] = nn.Parameter(value, requires_grad=False)
         yield
 
