@@ -30,7 +30,8 @@ import transformers
 
 import bitlathe as bl
 
-PEOPLE = "baker", "sailor", "robot", "nurse", "fox", "pilot", "queen", "miner", "poet", "child"
+# Both counts are prime, so that no client keeps getting one topic, and so better drafts.
+PEOPLE = "baker", "sailor", "robot", "nurse", "fox", "pilot", "queen", "miner", "poet", "spy", "cat"
 PLACES = "desert", "harbour", "library", "forest", "factory", "cave", "market"
 STORY_TOKENS, ROUNDS = 96, 5
 SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.1}

@@ -163,8 +163,9 @@ class Bias:
     def __call__(self, ids: Array, scores: Scores) -> Scores:
         rows = [row.dense(scores.vocabulary) for row in scores.rows()]
         for values, own in zip(rows, ids, strict=True):
-            tokens, counts = np.unique(own[self.prompt_length :], return_counts=True)
-            values[tokens] -= self.presence + self.frequency * counts
+            if self.presence or self.frequency:
+                tokens, counts = np.unique(own[self.prompt_length :], return_counts=True)
+                values[tokens] -= self.presence + self.frequency * counts
             values[list(self.added)] += list(self.added.values())
         return Scores(list(map(Candidates, rows)), scores.vocabulary)
 
