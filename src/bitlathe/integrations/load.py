@@ -1,5 +1,7 @@
 """`bitlathe.load`: find the files, find who can read them, and return the model."""
 
+import ctypes
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -75,6 +77,7 @@ def load(
         model, stored = translate(path, model, options)
         load_into(model, stored, device_mesh, dtype or "model")
         settle(model, usual_recipe(model))
+        _trim_heap()
         return model.eval()
 
     config = folders.read_config(path)
@@ -91,6 +94,12 @@ def load(
     load_into(model, stored, device_mesh, dtype or "model")
     settle(model, recipe)
     return model.eval()
+
+
+def _trim_heap() -> None:
+    """Unpacked codes leave holes between small, lasting objects, which glibc keeps unless asked."""
+    with suppress(AttributeError, OSError, TypeError):  # any other C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _tensors_of_all_modules(folder: Path, trust_remote_code: bool) -> dict[str, Readable]:

@@ -81,7 +81,11 @@ def _read(path: Path) -> Container:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
                 return _Parser(path, data).container()
-            except (OverflowError, struct.error, ValueError) as error:
+            except (OverflowError, struct.error) as error:
+                raise ValueError(
+                    f"{path} is damaged or cut short: its metadata runs past its end"
+                ) from error
+            except ValueError as error:
                 raise ValueError(f"{path} is damaged or cut short: {error}") from error
 
 
