@@ -129,6 +129,16 @@ def where(condition: Expression, if_true: Expression, if_false: Expression) -> E
     return interned("where", if_true.dtype, (condition, if_true, if_false))
 
 
+def softmax(x: Expression) -> Expression:
+    weights = apply("exp", x - apply("max", x))
+    return weights * (1.0 / apply("sum", weights))
+
+
+def safe_softmax(x: Expression) -> Expression:
+    """A row that is hidden whole gives zeros."""
+    return where(apply("eq", apply("max", x), -torch.inf), constant(0.0, x.dtype), softmax(x))
+
+
 def gather(base: Expression, offset: Expression) -> Expression:
     """What lies `offset` elements past the one that the load `base` would read."""
     return interned("gather", base.dtype, (base, offset))

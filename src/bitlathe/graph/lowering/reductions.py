@@ -19,7 +19,13 @@ from bitlathe.graph.lowering.rule import (
 from bitlathe.graph.nodes import Call, Loop, Node, views_in
 from bitlathe.graph.sizes import at_most, product
 from bitlathe.graph.views import View
-from bitlathe.kernels.expressions import Expression, apply, constant, load, where
+from bitlathe.kernels.expressions import (
+    Expression,
+    apply,
+    load,
+    safe_softmax,
+    softmax,
+)
 
 _MOST_BINS = 1024
 
@@ -110,16 +116,6 @@ def _vector_norm(call: Call, x: View, order: float, axes: Any, *_: Any) -> list[
     require(order == 2, "only the Euclidean norm has a kernel")
     rows = Rows(x, axes)
     return [rows.loop(result_of(call), apply("sqrt", apply("sum", rows.x * rows.x)))]
-
-
-def softmax(x: Expression) -> Expression:
-    weights = apply("exp", x - apply("max", x))
-    return weights * (1.0 / apply("sum", weights))
-
-
-def safe_softmax(x: Expression) -> Expression:
-    is_hidden = apply("eq", apply("max", x), -torch.inf)
-    return where(is_hidden, constant(0.0, F32), softmax(x))
 
 
 def _log_softmax(x: Expression) -> Expression:

@@ -7,16 +7,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard, cast
 
+import torch
+
 from bitlathe.formats.pages import CACHE_FORMATS
-from bitlathe.graph.lowering.pointwise import F32
-from bitlathe.graph.lowering.reductions import safe_softmax, softmax
-from bitlathe.graph.lowering.rule import DeclinedError, copied, pointwise_loop, require
 from bitlathe.graph.nodes import Attend, Graph, Loop, Multiply, Node, map_views
 from bitlathe.graph.passes.loops import sole_loops
 from bitlathe.graph.sizes import Size, at_most
 from bitlathe.graph.views import Buffer, Split, View, correspondence
 from bitlathe.kernels.cpu.sources import Strided
-from bitlathe.kernels.expressions import Expression, constant, load, where
+from bitlathe.kernels.expressions import Expression, constant, load, safe_softmax, softmax, where
 from bitlathe.kernels.problems.attention import Scoring
 
 _DEEPEST = 512  # of a head; the kernel unrolls along it
@@ -24,10 +23,19 @@ _FEW_QUERIES = 7  # these would not repay putting the keys and values into pages
 _HIDING = -1e9  # a score that is replaced by this or less might as well have it added
 
 
+class _OtherError(Exception):
+    """Why these nodes are not attention."""
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise _OtherError(reason)
+
+
 def find_attention(graph: Graph) -> Graph:
     finder, replaced = _Finder(graph), dict[Node, list[Node]]()
     for node in filter(_is_plain_product, graph.nodes):
-        with suppress(DeclinedError):
+        with suppress(_OtherError):
             replaced |= finder.attention_ending_in(node)
     return replace(graph, nodes=[new for node in graph.nodes for new in replaced.get(node, [node])])
 
@@ -43,13 +51,13 @@ class _Finder:
 
     def attention_ending_in(self, last: Multiply) -> dict[Node, list[Node]]:
         """What takes the place of which nodes. The rest of it is left to pruning."""
-        require(not at_most(last.x.shape[1], _FEW_QUERIES), "it has few queries")
+        _require(not at_most(last.x.shape[1], _FEW_QUERIES), "it has few queries")
         first, loops = self._scores_of(last)
         inputs, nodes = [first.x, first.weights, last.weights.arranged([0, 2, 1])], list[Node]()
-        require(all(x.dtype == last.out[0].dtype for x in inputs), "its operands differ in type")
-        require(all(at_most(x.shape[2], _DEEPEST) for x in inputs), "its heads are too deep")
-        require((*first.x.shape[:2], first.weights.shape[1]) == last.x.shape, "it is reshaped")
-        require(all(x.elements != 0 for x in inputs), "it is empty")
+        _require(all(x.dtype == last.out[0].dtype for x in inputs), "its operands differ in type")
+        _require(all(at_most(x.shape[2], _DEEPEST) for x in inputs), "its heads are too deep")
+        _require((*first.x.shape[:2], first.weights.shape[1]) == last.x.shape, "it is reshaped")
+        _require(all(x.elements != 0 for x in inputs), "it is empty")
 
         weights = _by_instance(last.x.shape, first.out[0])
         heads = self._heads_of([*inputs, *(_like(weights, loop.out) for loop in loops)])
@@ -58,25 +66,27 @@ class _Finder:
         matrix = last.out[0]
         out = _by_instance((*last.x.shape[:2], matrix.shape[1]), matrix).split(0, heads)
         place, out = self._destination(out) or (last, out)
-        format = CACHE_FORMATS["float32" if query.dtype == F32 else "int16"]
+        format = CACHE_FORMATS["float32" if query.dtype == torch.float32 else "int16"]
         nodes.append(Attend(out, query, key, value, mask, Scoring(scale), format))
         return {node: [] for node in (*loops, last)} | {place: nodes}
 
     def _scores_of(self, last: Multiply) -> tuple[Multiply, list[Loop]]:
         """The first product, and the loop that scales and masks its result, if there is one."""
         read, reader = last.x, cast(Node, last)
-        require(read == _by_instance(read.shape, read), "its weights are not read in order")
+        _require(read == _by_instance(read.shape, read), "its weights are not read in order")
         while (loop := self._only_for(reader, read.buffer)) and _is_copy(loop):
             read, reader = _read_in_place(loop, loop.value.sources[0]), loop
-        require(loop and _is_softmax(loop), "it has no softmax")
+        _require(loop and _is_softmax(loop), "it has no softmax")
         assert loop is not None
-        require((loop.out.shape[-1], loop.out.strides[-1]) == (last.x.shape[2], 1), "not over keys")
+        _require(
+            (loop.out.shape[-1], loop.out.strides[-1]) == (last.x.shape[2], 1), "not over keys"
+        )
         scores = _read_in_place(loop, loop.value.sources[0]).buffer
         if scaling := self._only_for(loop, scores):
             made = [x for x in scaling.value.sources if x.buffer in self._products]
-            require(len(made) == 1 and not scaling.needs_rows, "its scores are not of one product")
+            _require(len(made) == 1 and not scaling.needs_rows, "its scores are not of one product")
             scores, loop = _read_in_place(scaling, made[0]).buffer, scaling
-        require(scores in self._products and self._is_only_for(loop, scores), "others read them")
+        _require(scores in self._products and self._is_only_for(loop, scores), "others read them")
         return self._products[scores], [scaling] if scaling else []
 
     def _is_only_for(self, reader: Node, buffer: Buffer) -> bool:
@@ -104,7 +114,9 @@ class _Finder:
                 heads = carry(copy.value.detail)
         if heads.strides[3] == 1:
             return heads
-        return copied(heads, View.new(heads.dtype, heads.shape), nodes)
+        dense = View.new(heads.dtype, heads.shape)
+        nodes.append(Loop(dense, load(heads)).squeezed())
+        return dense
 
     def _scoring(
         self, totals: View, loops: list[Loop], nodes: list[Node]
@@ -114,7 +126,7 @@ class _Finder:
         loop = loops[0].coalesced()
         carry = correspondence(loop.out, _like(totals, loop.out))
         if not callable(carry):
-            raise DeclinedError("its mask has other axes")
+            raise _OtherError("its mask has other axes")
         scale, added = _affine(map_views(loop.value, carry), totals.buffer)
         return scale, None if added is None else _stored(added, totals.shape, nodes)
 
@@ -136,7 +148,7 @@ class _Finder:
 
 def _by_instance(shape: tuple[Size, ...], view: View) -> View:
     """The view's buffer, dense in that shape."""
-    require(view.is_whole, "it takes a part of a result")
+    _require(view.is_whole, "it takes a part of a result")
     return replace(View.new(view.dtype, shape), buffer=view.buffer)
 
 
@@ -152,15 +164,15 @@ def _is_copy(loop: Loop) -> bool:
 
 
 def _is_softmax(loop: Loop) -> bool:
-    rows = [load(source).to(F32) for source in loop.value.sources]
+    rows = [load(source).to(torch.float32) for source in loop.value.sources]
     formulas = (softmax, safe_softmax) if len(rows) == 1 else ()
     return any(loop.value is formula(rows[0]).to(loop.out.dtype) for formula in formulas)
 
 
 def _read_in_place(loop: Loop, source: View) -> View:
     """The source, provided that each element is read from where its result goes."""
-    require(source.is_whole and source.strides == loop.out.strides, "it rearranges its scores")
-    require(sum(x.buffer is source.buffer for x in loop.value.sources) == 1, "it reads them twice")
+    _require(source.is_whole and source.strides == loop.out.strides, "it rearranges its scores")
+    _require(sum(x.buffer is source.buffer for x in loop.value.sources) == 1, "it reads them twice")
     return source
 
 
@@ -176,7 +188,7 @@ def _affine(x: Expression, totals: Buffer) -> _Affine:
     places = [
         n for n, part in enumerate(x.operands) if any(s.buffer is totals for s in part.sources)
     ]
-    require(len(places) == 1 and x.dtype.is_floating_point, "its scores are not linear")
+    _require(len(places) == 1 and x.dtype.is_floating_point, "its scores are not linear")
     scale, added = _affine(x.operands[places[0]], totals)
     other = next((part for part in x.operands[::-1] if part is not x.operands[places[0]]), x)
     number = other.detail if other.op == "constant" else None
@@ -192,9 +204,9 @@ def _affine(x: Expression, totals: Buffer) -> _Affine:
         case "div", 0 if number:
             return _Affine(scale / number, added and added / other)
         case "where", 1 | 2 if number is not None and number <= _HIDING:
-            branches = added or constant(0.0, F32), constant(number, F32)
+            branches = added or constant(0.0, torch.float32), constant(number, torch.float32)
             return _Affine(scale, where(x.operands[0], *branches[:: 1 if places[0] == 1 else -1]))
-    raise DeclinedError("its scores are not linear")
+    raise _OtherError("its scores are not linear")
 
 
 def _stored(mask: Expression, shape: tuple[Size, ...], nodes: list[Node]) -> View:
@@ -204,6 +216,8 @@ def _stored(mask: Expression, shape: tuple[Size, ...], nodes: list[Node]) -> Vie
         return cast(View, loaded.detail)
     varies = [*(any(x.strides[axis] != 0 for x in mask.sources) for axis in range(3)), True]
     own = tuple(size if moves else 1 for size, moves in zip(shape, varies, strict=True))
-    out = View.new(F32, own)
-    nodes.append(pointwise_loop(out, map_views(mask, lambda x: replace(x, shape=own))))
+    out = View.new(torch.float32, own)
+    nodes.append(
+        Loop(out, map_views(mask, lambda x: replace(x, shape=own)).to(out.dtype)).squeezed()
+    )
     return out.expanded(shape)
