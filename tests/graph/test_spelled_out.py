@@ -65,6 +65,23 @@ def test_what_only_looks_like_it_stays(function):
     assert "attention" not in kernels(function)
 
 
+def test_attention_whose_result_is_the_scores_of_another():
+    def twice(query, key, value):
+        return ((query @ key.mT / 4).softmax(-1) @ value).softmax(-1) @ value.mT
+
+    assert "attention" in {choice.op for choice in check(twice, *torch.randn(3, 2, 12, 8))}
+
+
+def test_a_filled_score_may_have_been_nan():
+    def cosines(query, key, hidden):
+        scores = query @ (key / key.norm(dim=-1, keepdim=True)).mT
+        return scores.masked_fill(hidden, -math.inf).softmax(-1) @ key
+
+    (query, key), hidden = torch.randn(2, 2, 12, 8), torch.arange(12) > 8
+    choices = check(cosines, query, key * ~hidden[:, None], hidden)
+    assert "attention" in {choice.op for choice in choices}
+
+
 def test_mpnet_attends_to_real_tokens_only():
     model, eager = models("AutoModelForSequenceClassification", "mpnet")
     logits, has_skipped = run(model, RIGHT)

@@ -14,7 +14,10 @@ FEWEST_ROWS = 128  # for a thread; fewer would not hide its fetching of all the 
 
 
 def in_bands(graph: Graph) -> list[Node]:
-    """The graph's nodes, with each such chain as one. Chains of whole samples go first."""
+    """The graph's nodes, with each chain as one `Banded`.
+
+    A chain has a *leader*, whose units it takes: attention's samples, or else a layer's rows.
+    """
     nodes = graph.nodes
     if any(isinstance(node, Attend) and node.cache for node in nodes):
         return nodes  # it decodes, so nearly all of its calls have few rows
@@ -61,7 +64,7 @@ class _Chain:
     def __init__(self, units: Size) -> None:
         self._units = units
         self.nodes: list[Node] = []
-        self.bands: list[Node] = []  # the same nodes, on `COUNT` units from `FIRST` on
+        self.bands: list[Node] = []  # those that it took, on `COUNT` units from `FIRST` on
         self.written: dict[Buffer, None] = {}
         self._strayed: set[Buffer] = set()  # some unit reads beyond its own stretch
 
@@ -94,9 +97,9 @@ def _on_band(node: Node, units: Size) -> Node | None:
         out, epilogue = map_views((node.out, node.epilogue), cut)
         return replace(node, out=out, epilogue=epilogue, encoded=cut(encoded))
     if isinstance(node, Attend) and node.cache is None and node.spans is None:
-        rows = [*views_in((node.out, node.query, node.key, node.value, node.mask))]
-        if all(view.shape[0] == units for view in rows):
-            return node.mapped(lambda view: cut(view) if view in rows else view)
+        batched = [*views_in((node.out, node.query, node.key, node.value, node.mask))]
+        if all(view.shape[0] == units for view in batched):
+            return node.mapped(lambda view: cut(view) if view in batched else view)
     if isinstance(node, Loop):
         loop = node.coalesced()
         out = loop.out

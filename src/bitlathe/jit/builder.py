@@ -35,7 +35,7 @@ class Builder:
         self.arguments = Pointer(self, I64, "%arguments")
         self.thread = Value(self, I64, 1, "%thread")
         self.threads = Value(self, I64, 1, "%threads")
-        # The team's counters, which start at zero. After the first comes the barrier's address.
+        # The team's counters, which start at zero. The first is followed by what a barrier needs.
         self._step = Pointer(self, I64, "%step")
         self.declarations: dict[str, None] = {}  # in order, so that the text is reproducible
         self._slots: list[str] = []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bitlathe.graph.nodes import Graph
-from bitlathe.graph.passes.codes import halve_shortcuts, keep_codes
+from bitlathe.graph.passes.codes import keep_codes, narrow_shortcuts
 from bitlathe.graph.passes.epilogues import fuse_epilogues, group_layers
 from bitlathe.graph.passes.heads import narrow_attention, share_heads
 from bitlathe.graph.passes.loops import fuse_pointwise, fuse_rows
@@ -26,7 +26,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fuse_rows,
     prune,
     keep_codes,
-    halve_shortcuts,
+    narrow_shortcuts,
 )
 
 

@@ -47,7 +47,7 @@ def keep_codes(graph: Graph) -> Graph:
     return replace(graph, nodes=[*prologue, *(_recoded(node, codings) for node in graph.nodes)])
 
 
-def halve_shortcuts(graph: Graph) -> Graph:
+def narrow_shortcuts(graph: Graph) -> Graph:
     """A projected shortcut has no calibrated range, so it waits for its sum in bfloat16.
 
     That sum is rounded to codes, whose step is far coarser.
@@ -59,7 +59,7 @@ def halve_shortcuts(graph: Graph) -> Graph:
         for layer in layers
         for image in layer.writes
         if image.dtype == torch.float32 and layer.out[0].is_whole and graph.is_private(image)
-        if all(_only_adds(reader, image) for reader in readers[image])
+        if all(_is_linear_in(reader, image) for reader in readers[image])
     }
 
     def half(view: View) -> View:
@@ -79,7 +79,7 @@ def halve_shortcuts(graph: Graph) -> Graph:
     return replace(graph, nodes=[*map(changed, graph.nodes)]) if halves else graph
 
 
-def _only_adds(node: Node, image: Buffer) -> bool:
+def _is_linear_in(node: Node, image: Buffer) -> bool:
     if not (isinstance(node, Convolve) and node.out[0].dtype == torch.int8 and _keeps_types(node)):
         return False
     is_multiplied = image in (node.x.buffer, node.weight.buffer)

@@ -122,7 +122,9 @@ class _Packer:
             return replace(node, out=tuple(self._in_twin(out, (0,)) for out in node.out), x=x)
         if isinstance(node, Attend) and self._is_masked(node) and node.cache is None:
             rows = [x for x in (node.query, node.key, node.value) if x is not None]
-            if all(x.buffer in self.twins and self._token_axes(x) for x in rows):
+            axes = (2,) if self._batch == 1 else (0, 2)  # where the kernel expects its tokens
+            is_in_order = all(self._token_axes(x) == axes for x in (node.out, *rows))
+            if is_in_order and all(x.buffer in self.twins for x in rows):
                 self._new_twin(node.out.buffer)
                 packed = node.mapped(
                     lambda x: replace(x, buffer=self.twins.get(x.buffer, x.buffer))

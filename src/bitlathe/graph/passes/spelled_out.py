@@ -16,11 +16,10 @@ from bitlathe.graph.sizes import Size, at_most
 from bitlathe.graph.views import Buffer, Split, View, correspondence
 from bitlathe.kernels.cpu.sources import Strided
 from bitlathe.kernels.expressions import Expression, constant, load, safe_softmax, softmax, where
-from bitlathe.kernels.problems.attention import Scoring
+from bitlathe.kernels.problems.attention import HIDING, Scoring
 
 _DEEPEST = 512  # of a head; the kernel unrolls along it
 _FEW_QUERIES = 7  # these would not repay putting the keys and values into pages
-_HIDING = -1e9  # a score that is replaced by this or less might as well have it added
 
 
 class _OtherError(Exception):
@@ -59,16 +58,16 @@ class _Finder:
         _require((*first.x.shape[:2], first.weights.shape[1]) == last.x.shape, "it is reshaped")
         _require(all(x.elements != 0 for x in inputs), "it is empty")
 
-        weights = _by_instance(last.x.shape, first.out[0])
-        heads = self._heads_of([*inputs, *(_like(weights, loop.out) for loop in loops)])
+        totals = _by_instance(last.x.shape, first.out[0])
+        heads = self._heads_of([*inputs, *(_like(totals, loop.out) for loop in loops)])
         query, key, value = (self._rows(x.split(0, heads), nodes) for x in inputs)
-        scale, mask = self._scoring(weights.split(0, heads), loops, nodes)
+        scale, mask = self._scoring(totals.split(0, heads), loops, nodes)
         matrix = last.out[0]
         out = _by_instance((*last.x.shape[:2], matrix.shape[1]), matrix).split(0, heads)
         place, out = self._destination(out) or (last, out)
         format = CACHE_FORMATS["float32" if query.dtype == torch.float32 else "int16"]
         nodes.append(Attend(out, query, key, value, mask, Scoring(scale), format))
-        return {node: [] for node in (*loops, last)} | {place: nodes}
+        return {last: [], place: nodes}
 
     def _scores_of(self, last: Multiply) -> tuple[Multiply, list[Loop]]:
         """The first product, and the loop that scales and masks its result, if there is one."""
@@ -203,7 +202,7 @@ def _affine(x: Expression, totals: Buffer) -> _Affine:
             return _Affine(scale * number, added and added * other)
         case "div", 0 if number:
             return _Affine(scale / number, added and added / other)
-        case "where", 1 | 2 if number is not None and number <= _HIDING:
+        case "where", 1 | 2 if number is not None and number <= HIDING:
             branches = added or constant(0.0, torch.float32), constant(number, torch.float32)
             return _Affine(scale, where(x.operands[0], *branches[:: 1 if places[0] == 1 else -1]))
     raise _OtherError("its scores are not linear")

@@ -72,10 +72,11 @@ def _placed_between(node: Banded, steps: list[Step]) -> tuple[dict[Buffer, Size]
     of_unit: dict[Buffer, Buffer] = {}
     uses = [dict.fromkeys(view.buffer for view in views_in(step.slots)) for step in steps]
     for buffer in flat(uses):
+        *_, elements_of_unit = _terms_of(buffer.elements)
         if buffer in node.between:
             of_unit[buffer] = Buffer(buffer.dtype, quotient(buffer.elements, node.units))
-        elif (elements := _linear(buffer.elements)[2]) != 0:  # a step made it for itself
-            of_unit[buffer] = Buffer(buffer.dtype, elements)
+        elif elements_of_unit != 0:  # a step made it for itself
+            of_unit[buffer] = Buffer(buffer.dtype, elements_of_unit)
     offsets, size = place([[of_unit[b] for b in used if b in of_unit] for used in uses])
     return {buffer: offsets[each] for buffer, each in of_unit.items()}, size
 
@@ -84,17 +85,17 @@ def _template(slot: Slot, offsets: Mapping[Buffer, Size]) -> tuple[Slot, Terms]:
     if isinstance(slot, Scratch):
         return 0, {Variable.SCRATCH: 1}
     if not isinstance(slot, View):
-        constant, first, count = _linear(slot)
+        constant, first, count = _terms_of(slot)
         return constant, {Variable.FIRST: first, Variable.COUNT: count}
-    start, first, _ = _linear(slot.offset)
+    start, first, _ = _terms_of(slot.offset)
     itemsize = 1 if slot.buffer is COUNTER else slot.dtype.itemsize
-    if slot.buffer in offsets:
+    if slot.buffer in offsets:  # those are for one unit, and grow with the band
         terms = {Variable.BETWEEN: 1, Variable.COUNT: offsets[slot.buffer]}
         return product((start, itemsize)), terms
     return replace(slot, offset=start), {Variable.FIRST: product((first, itemsize))}
 
 
-def _linear(slot: Slot) -> tuple[Slot, Size, Size]:
+def _terms_of(slot: Slot) -> tuple[Slot, Size, Size]:
     """Its constant part, and its factors of `FIRST` and `COUNT`."""
     return _coefficients(slot) if isinstance(slot, sympy.Expr) else (slot, 0, 0)
 

@@ -14,6 +14,9 @@ from torch import Tensor
 from bitlathe.formats.names import dtype_name
 from bitlathe.formats.pages import HeadLayout, Place, Runs
 
+# A mask is added to the scores, but an entry this low takes its score's place, even a NaN's.
+HIDING = -1e9
+
 
 @dataclass(frozen=True)
 class Scoring:

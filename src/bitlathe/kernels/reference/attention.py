@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlathe.formats.pages import PAGE, STRIP, TINY, Place, Run, Runs
-from bitlathe.kernels.problems.attention import AttentionProblem, Extras
+from bitlathe.kernels.problems.attention import HIDING, AttentionProblem, Extras
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,10 @@ class ReferenceAttention:
             if scoring.softcap:
                 scores = scoring.softcap * (scores / scoring.softcap).tanh()
             if extras.mask is not None:
-                scores += _by_token(extras.mask)[tokens, :, first : run.keys].transpose(0, 1)
+                mask = (
+                    _by_token(extras.mask)[tokens, :, first : run.keys].transpose(0, 1).to(scores)
+                )
+                scores = torch.where(mask <= HIDING, mask, scores + mask)
             behind = own - torch.arange(first, run.keys)
             if scoring.causal:
                 hidden = (behind < 0) | (behind >= (scoring.window or run.keys))

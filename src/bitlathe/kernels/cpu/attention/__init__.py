@@ -72,6 +72,8 @@ class GeneratedAttention:
             is_cached=isinstance(pages, InCache),
         )
         thread_bytes = sum(kernel.thread_floats(self.target).values()) * F32.size
+        # Segments are shared out only among few queries with many keys.
+        is_square = isinstance(pages, InScratch) and pages.keys == query.shape[2]
         slots = _block(
             query,
             query.shape[1] // problem.group,
@@ -82,7 +84,7 @@ class GeneratedAttention:
             causal=int(scoring.causal),
             window=scoring.window or _NO_WINDOW,
             sinks=_address(sinks),
-            scratch=Scratch(thread_bytes, kernel.shared_bytes),
+            scratch=Scratch(thread_bytes, 0 if is_square else kernel.shared_bytes),
         )
         return Step(Code(self.target.name, kernel), slots, claims=True)
 

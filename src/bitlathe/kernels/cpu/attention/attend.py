@@ -29,6 +29,7 @@ from bitlathe.kernels.cpu.attention import rows as strips
 from bitlathe.kernels.cpu.attention.operands import Operands, Piece
 from bitlathe.kernels.cpu.attention.tile import Products, Tiling
 from bitlathe.kernels.cpu.fetching import fetch_ahead
+from bitlathe.kernels.problems.attention import HIDING
 
 _HIDDEN = float("-inf")
 _NEGLIGIBLE = -30.0  # smaller weights change nothing, and their subnormal products are slow
@@ -217,7 +218,8 @@ class _Rows:
             mask = self._row("mask", row, kernel.mask_dtype) + start
             with v.loop(left, right, STRIP) as key:
                 added = (mask + key).load(STRIP, count=right - key).to(F32)
-                (scores + key).store((scores + key).load(STRIP) + added)
+                total = (scores + key).load(STRIP) + added
+                (scores + key).store(v.select(added <= HIDING, added, total))
         first, stop = self._within(start, *self._seen(row, row))
         for edge in ((left, first), (stop & -STRIP, round_up(right, STRIP))):
             with v.loop(*edge, STRIP) as key:

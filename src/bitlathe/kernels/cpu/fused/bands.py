@@ -23,10 +23,9 @@ ARGUMENTS = Arguments(
 ENTRY = Arguments("function", "slots", "patches")
 PATCH = Arguments("slot", "variable", "factor")
 
-_EVEN_ENOUGH = (
-    8  # units for each thread, with which an odd one out leaves the others little to wait
-)
-_TAPER = 3
+# With this many units for each thread, an odd one out does not keep the others waiting long.
+_EVEN_ENOUGH = 8
+_TAPER = 3  # how many times smaller the last bands are
 
 
 class Variable(IntEnum):
@@ -48,17 +47,17 @@ def thread_bytes(block_bytes: int, scratch_bytes: int) -> int:
 @dataclass(frozen=True)
 class ByBands:
     def generate(self, v: Builder) -> None:
-        chain = _Chain(v)
-        units, fewest = chain["units"], chain["fewest"]
+        thread = _Thread(v)
+        units, fewest = thread["units"], thread["fewest"]
         is_even = (units % v.threads).equals(0) | (units >= v.threads * _EVEN_ENOUGH)
         are_enough = (units >= v.threads * fewest) & is_even
         with v.when(are_enough):
-            chain.run_apart()
+            thread.run_apart()
         with v.when(~are_enough):
-            chain.run_together()
+            thread.run_together()
 
 
-class _Chain:
+class _Thread:
     def __init__(self, v: Builder) -> None:
         self.v, self._memory = v, ARGUMENTS.pointer(v, "memory", U8)
         head = 2 * COUNTER_BYTES + self["block_bytes"]
@@ -68,19 +67,20 @@ class _Chain:
         return ARGUMENTS.integer(self.v, name)
 
     def run_apart(self) -> None:
-        """Each thread has bands of its own. The last ones are lower, so that all end together.
+        """Each thread has bands of its own. The last ones are smaller, so that all end together.
 
         Their bounds do not depend on who claims them, so neither does any rounding.
         """
         v, units, counters = self.v, self["units"], self._own.view(I64)
         band = v.minimum(self["band"], units // v.threads)
         scratch = self._workspaces + v.thread * (self["scratch_bytes"] + band * self["unit_bytes"])
-        whole = v.maximum(units // (band * v.threads) - 1, 0) * v.threads
-        rest = units - whole * band
-        low = v.minimum(ceil_div(rest, ceil_div(band, _TAPER) * v.threads) * v.threads, rest)
-        with v.claim(whole + low, singly=True) as number:
+        full_bands = v.maximum(units // (band * v.threads) - 1, 0) * v.threads
+        rest = units - full_bands * band
+        rounds = ceil_div(rest, ceil_div(band, _TAPER) * v.threads)
+        small_bands = v.minimum(rounds * v.threads, rest)
+        with v.claim(full_bands + small_bands, singly=True) as number:
             first, stop = (
-                v.minimum(n, whole) * band + v.maximum(n - whole, 0) * rest // low
+                v.minimum(n, full_bands) * band + v.maximum(n - full_bands, 0) * rest // small_bands
                 for n in (number, number + 1)
             )
             for function, block in self._steps(first, stop, scratch, v.index(1)):
