@@ -110,6 +110,8 @@ def likely_stacks(module: nn.Module, path: str = "") -> Iterator[Stack]:
 
 def recorded(model: nn.Module, stacks: list[Stack], batches: Sequence[Batch]) -> list[Stack]:
     """Run the model, and return those of the stacks that behave as such in every batch."""
+    if not stacks:  # a scripted model has none, and no signature either
+        return []
     defaults = {"use_cache": False} if "use_cache" in signature(model.forward).parameters else {}
     for batch in batches:
         if not stacks:
