@@ -62,7 +62,8 @@ def reference():
 
 
 @pytest.mark.parametrize("type", [*BLOCK_TYPES, "F16", "BF16"])
-def test_each_type_keeps_its_weights_and_its_size(reference, type, tmp_path):
+def test_each_type_keeps_its_weights_and_its_size(reference, type, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitlathe.integrations.importers.gguf.model._ROWS_AT_ONCE", 100)
     model = causal_model(hidden_size=256, intermediate_size=512)
     path = write_gguf(model, tmp_path / "model.gguf", type)
     loaded = bl.load(path)

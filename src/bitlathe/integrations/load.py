@@ -1,7 +1,5 @@
 """`bitlathe.load`: find the files, find who can read them, and return the model."""
 
-import ctypes
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -12,6 +10,7 @@ from bitlathe.compat.collector import collecting_rarely
 from bitlathe.formats.weights import FLOAT_DTYPES
 from bitlathe.integrations import hub
 from bitlathe.integrations.importers import translator_for
+from bitlathe.integrations.importers.heap import trim_heap
 from bitlathe.integrations.libraries import (
     SENTENCE_TRANSFORMERS,
     LoadOptions,
@@ -77,7 +76,7 @@ def load(
         model, stored = translate(path, model, options)
         load_into(model, stored, device_mesh, dtype or "model")
         settle(model, usual_recipe(model))
-        _trim_heap()
+        trim_heap()
         return model.eval()
 
     config = folders.read_config(path)
@@ -94,12 +93,6 @@ def load(
     load_into(model, stored, device_mesh, dtype or "model")
     settle(model, recipe)
     return model.eval()
-
-
-def _trim_heap() -> None:
-    """Unpacked codes leave holes between small, lasting objects, which glibc keeps unless asked."""
-    with suppress(AttributeError, OSError, TypeError):  # any other C library
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _tensors_of_all_modules(folder: Path, trust_remote_code: bool) -> dict[str, Readable]:

@@ -15,6 +15,7 @@ from bitlathe.formats.scale_blocks import MINIFLOAT_BITS, MOST_GROUPS, SLOT_BITS
 from bitlathe.formats.scheme import Scheme
 from bitlathe.formats.streams import from_stream
 from bitlathe.formats.weights import Coded, WeightFormat
+from bitlathe.integrations.importers.heap import trim_heap
 from bitlathe.models.checkpoints.tensor_files import Converted, Readable
 from bitlathe.models.recipe import default_skip, obstacle
 from bitlathe.models.sites import Site, find_sites
@@ -134,6 +135,7 @@ def converted(make: Callable[[], Coded]) -> Converted:
     """A weight that is made only when it is loaded, so that one at a time is unpacked."""
 
     def described() -> tuple[Header, Coded]:
+        trim_heap()
         try:
             coded = require_sound(make())
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:

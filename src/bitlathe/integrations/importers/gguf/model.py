@@ -30,6 +30,7 @@ from bitlathe.models.wording import first_and_more
 
 _EXPERTS = re.compile(r".*\.(?P<layer>\d+)\.mlp\.experts\.(?P<matrices>gate_up|down)_proj")
 _ENDS_OF_TURNS = ("eos", "eot", "eom")
+_ROWS_AT_ONCE = 8192  # unpacking an embedding whole would take several times its size
 
 
 def translate(
@@ -131,7 +132,11 @@ class _Tensors:
                 )
 
     def _coded(self, names: list[str]) -> Coded:
-        parts = [coded_from(self.container.tensors[n].type, self._rows(n)) for n in names]
+        parts = [
+            coded_from(self.container.tensors[name].type, rows)
+            for name in names
+            for rows in self._rows(name).split(_ROWS_AT_ONCE, dim=-2)
+        ]
         return side_by_side(parts) if parts[1:] else parts[0]
 
     def _floats(self, names: list[str], site: Site | None, dtype: torch.dtype) -> Tensor:
