@@ -21,5 +21,6 @@ for family, points in families.items():
     for label, point in points.items():
         axes.annotate(label, point, (5, 4), textcoords="offset points", size=8, c=line.get_color())
 axes.grid(alpha=0.3, which="both")
+axes.margins(x=0.08)  # room for the last label
 axes.legend()
 figure.savefig(sys.argv[1])
