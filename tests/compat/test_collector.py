@@ -5,6 +5,7 @@ from bitlathe.compat import collector
 
 def test_the_collector_is_left_as_it_was_found(monkeypatch):
     monkeypatch.setattr(collector, "_allowance", 30_000)
+    gc.unfreeze()  # a command that an earlier test ran in this process has frozen it
     usual, kept = gc.get_threshold(), []
     for is_uncounted in (True, False):
         gc.collect(0)

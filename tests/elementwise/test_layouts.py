@@ -79,7 +79,7 @@ def test_nothing_outside_the_operands_is_touched(input, output, at, isa, monkeyp
 
     bl.ops._arrays._prepare.cache_clear()
     monkeypatch.setattr(
-        bl.ops._arrays,
+        bl.ops._operands,
         "empty_strided_cpu",
         lambda shape, _, dtype: guarded(torch.empty(shape, dtype=dtype), at=at),
     )

@@ -96,7 +96,14 @@ def worst_error(actual, exact):
 
 
 def test_every_function_has_a_stated_error():
-    assert {*UNARY, *BINARY} == set(vector_math.__all__)
+    assert {*UNARY, *BINARY, "gelu"} == set(vector_math.__all__)
+
+
+def test_gelu_has_an_absolute_error(isa):
+    x = samples(1 << 15)
+    x = x[x.isfinite()]
+    exact = torch.nn.functional.gelu(x.double())
+    torch.testing.assert_close(run("gelu", isa, x).double(), exact, rtol=2**-23, atol=3e-7)
 
 
 @pytest.mark.parametrize("name", UNARY)
