@@ -134,6 +134,8 @@ def test_a_model_saves_after_transformers_has_loaded_an_adapter(is_deleted, tmp_
     model.load_adapter(tmp_path / "adapter")
     if is_deleted:
         model.delete_adapter("default")
+        with pytest.raises(ValueError, match="merge_adapters"):
+            bl.save(model, tmp_path / "model")
     bl.merge_adapters(model).save_pretrained(tmp_path / "model")
     assert torch.equal(bl.load(tmp_path / "model")(TOKENS).logits, model(TOKENS).logits)
 

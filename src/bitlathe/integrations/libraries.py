@@ -56,8 +56,20 @@ class LazyLibrary:
         self.adapter.attach(model, recipe)
 
     def save(self, model: nn.Module, folder: Path) -> None:
+        _require_no_empty_wrappers(model)
         # Once adapters have been put into a model, its own library saves nothing but them.
         (PEFT if vars(model).get("peft_config") else self).adapter.save(model, folder)
+
+
+def _require_no_empty_wrappers(model: nn.Module) -> None:
+    """They rename their layers' weights, and without an adapter nothing would build them again."""
+    modules = list(model.modules())
+    is_wrapped = any(type(module).__module__.startswith("peft.tuners.") for module in modules)
+    if is_wrapped and not any(vars(module).get("peft_config") for module in modules):
+        raise ValueError(
+            "the model still has the wrappers of adapters that were deleted; "
+            "bl.merge_adapters(model) takes them off"
+        )
 
 
 TRANSFORMERS = LazyLibrary("transformers", ("PreTrainedModel",), extra="hf")
