@@ -140,11 +140,14 @@ def test_an_entry_can_name_nothing_but_records_and_sizes(entries):
         encoding.decoded(json.dumps(entries))
 
 
-@thorough
 @pytest.mark.filterwarnings("ignore:.*stayed float")
 @pytest.mark.parametrize(
     ("loader", "kind"),
-    [("AutoModel", "clip"), ("AutoModelForCausalLM", "mixtral"), ("AutoModelForSeq2SeqLM", "t5")],
+    [
+        ("AutoModelForSeq2SeqLM", "t5"),
+        pytest.param("AutoModel", "clip", marks=thorough),
+        pytest.param("AutoModelForCausalLM", "mixtral", marks=thorough),
+    ],
 )
 def test_architectures(loader, kind, saving):
     model = bl.quantize(tiny_model(loader, kind))

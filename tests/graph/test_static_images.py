@@ -206,7 +206,7 @@ def test_padding_of_any_tensor(dynamic):
         )
 
     choices = check(padded, torch.randn(2, 3, 5), dynamic=dynamic)
-    assert sum("pad" in choice.op for choice in choices) == 1
+    assert not any("pad" in choice.op for choice in choices)
 
 
 @thorough

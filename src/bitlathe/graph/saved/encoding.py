@@ -91,7 +91,7 @@ def _taken_apart(value: Any) -> tuple[Any, ...]:
         return "formula", kind, *value.args
     if kind is _OPERATOR:
         return "operator", str(value)
-    if kind is Tensor and value.is_contiguous() and 0 < value.nbytes <= _LARGEST_CONSTANT:
+    if kind is Tensor and value.is_contiguous() and value.nbytes <= _LARGEST_CONSTANT:
         content = value.flatten().view(torch.uint8).numpy().tobytes()
         return "tensor", value.dtype, tuple(value.shape), content.hex()
     if isinstance(value, type) and _class_named(value.__module__, value.__qualname__) is value:
@@ -142,6 +142,8 @@ def _class_named(module: str, name: str) -> Any:
 
 def _tensor(dtype: torch.dtype, shape: tuple[int, ...], content: str) -> Tensor:
     with torch.inference_mode(False):
+        if 0 in shape:  # as a KV cache starts; `frombuffer` refuses it
+            return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(bytearray.fromhex(content), dtype=dtype).view(shape).clone()
 
 
