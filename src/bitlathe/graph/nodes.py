@@ -13,7 +13,7 @@ import torch
 
 from bitlathe.dispatch import Choice
 from bitlathe.formats.canonical import Header
-from bitlathe.formats.pages import CacheFormat
+from bitlathe.formats.pages import CACHE_FORMATS, CacheFormat
 from bitlathe.graph.sizes import Size, size_of
 from bitlathe.graph.views import COUNTER, Buffer, View
 from bitlathe.kernels.cpu.products import Arithmetic
@@ -284,6 +284,11 @@ class Attend(Node):
     cache: Cached | None = None
     sinks: View | None = None
     spans: View | None = None  # those of a `Ragged`, if all views but the mask are packed
+
+    @staticmethod
+    def format_for(dtype: torch.dtype) -> CacheFormat:
+        """Integers of 16 bits multiply twice as fast, and are more precise than floats of 16."""
+        return CACHE_FORMATS["float32" if dtype == torch.float32 else "int16"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -234,10 +234,14 @@ class Builder:
         team = f"{self.thread}, {self.threads}, {counters}"
         self.write(f"call void {self.pointer(function, I64).name}({block}, {team})")
 
+    def clear_counters(self, counters: Pointer, threads: Index) -> None:
+        """Those that a team of this size claims by."""
+        with self.loop(self.minimum(self.maximum(self.index(threads), 1), QUEUES)) as queue:
+            (counters + queue * QUEUE_SLOTS).store(self.index(0))
+
     def renew(self, counters: Pointer) -> None:
         """Make these `COUNTER_BYTES` what a step starts with: zeros, and the team's barrier."""
-        with self.loop(self.minimum(self.threads, QUEUES)) as queue:
-            (counters + queue * QUEUE_SLOTS).store(self.index(0))
+        self.clear_counters(counters, self.threads)
         (counters + 1).store((self._step + 1).load(2))
 
     # Instructions, for values and targets

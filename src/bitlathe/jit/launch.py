@@ -72,11 +72,6 @@ class Program:
         self.run(self.steps, arguments, threads)
 
 
-def _clear_counters(v: Builder, record: Pointer, threads: Index) -> None:
-    with v.loop(v.minimum(v.maximum(v.index(threads), 1), QUEUES)) as queue:
-        (record + queue * QUEUE_SLOTS).store(v.index(0))
-
-
 def _run_steps(
     v: Builder, job: Pointer, thread: Index, threads: Index, barrier: Callable[[], None]
 ) -> None:
@@ -87,7 +82,7 @@ def _run_steps(
         even, odd = (v.index(slot) for slot in _COUNTERS)
         is_even = (index & 1).equals(0)
         with v.when(v.index(thread).equals(0)):  # the next step's counters are idle until then
-            _clear_counters(v, job + v.select(is_even, odd, even), threads)
+            v.clear_counters(job + v.select(is_even, odd, even), threads)
         step = program + (openmp.SLOTS + 1) + 2 * index
         function, block = v.pointer(step.load(), U8), arguments + (step + 1).load()
         team, claimed = f"{v.index(thread)}, {v.index(threads)}", job + v.select(is_even, even, odd)
@@ -109,7 +104,7 @@ def _generate_launch(runtime: openmp.Runtime | None, v: Builder) -> None:
     program, arguments, threads = v.arguments, v.thread, v.threads
     job = v.stack(I64, _JOB_SLOTS)
     job.store(v.join([program.address, arguments]))
-    _clear_counters(v, job + _COUNTERS[0], threads)
+    v.clear_counters(job + _COUNTERS[0], threads)
     shared = (threads > 1) & (runtime is not None)
     if runtime is not None:
         with v.when(shared):

@@ -161,8 +161,8 @@ class _Work:
 
         def note(site: Site, _: int, rows: Callable[[], Tensor]) -> None:
             nonlocal latest, number
-            if rows().data_ptr() != latest.data_ptr():
-                latest, number = rows(), number + 1
+            if (met := rows()).data_ptr() != latest.data_ptr():
+                latest, number = met, number + 1
             sources.setdefault(site, number)
 
         uses = [self._watch(run, sites, note) for run in runs]

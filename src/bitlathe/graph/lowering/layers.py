@@ -107,8 +107,7 @@ def _attention(call: Call, query: View, key: View, value: View, *options: Any) -
     nodes: list[Node] = []
     mask = _mask_rows(mask, query, key.shape[2], nodes)
     scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, causal)
-    # Integers of 16 bits multiply twice as fast, and are more precise than floats of 16.
-    format = CACHE_FORMATS["float32" if query.dtype == torch.float32 else "int16"]
+    format = Attend.format_for(query.dtype)
     return [*nodes, Attend(out, query, key, value, mask, scoring, format), other_results(call)]
 
 

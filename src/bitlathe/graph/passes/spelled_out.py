@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeGuard, cast
 
 import torch
 
-from bitlathe.formats.pages import CACHE_FORMATS
 from bitlathe.graph.nodes import Attend, Graph, Loop, Multiply, Node, map_views
 from bitlathe.graph.passes.loops import sole_loops
 from bitlathe.graph.sizes import Size, at_most
@@ -51,7 +50,7 @@ class _Finder:
     def attention_ending_in(self, last: Multiply) -> dict[Node, list[Node]]:
         """What takes the place of which nodes. The rest of it is left to pruning."""
         _require(not at_most(last.x.shape[1], _FEW_QUERIES), "it has few queries")
-        first, loops = self._scores_of(last)
+        first, scaling = self._scores_of(last)
         inputs, nodes = [first.x, first.weights, last.weights.arranged([0, 2, 1])], list[Node]()
         _require(all(x.dtype == last.out[0].dtype for x in inputs), "its operands differ in type")
         _require(all(at_most(x.shape[2], _DEEPEST) for x in inputs), "its heads are too deep")
@@ -59,17 +58,17 @@ class _Finder:
         _require(all(x.elements != 0 for x in inputs), "it is empty")
 
         totals = _by_instance(last.x.shape, first.out[0])
-        heads = self._heads_of([*inputs, *(_like(totals, loop.out) for loop in loops)])
+        heads = self._heads_of([*inputs, _like(totals, scaling.out)] if scaling else inputs)
         query, key, value = (self._rows(x.split(0, heads), nodes) for x in inputs)
-        scale, mask = self._scoring(totals.split(0, heads), loops, nodes)
+        scale, mask = self._scoring(totals.split(0, heads), scaling, nodes)
         matrix = last.out[0]
         out = _by_instance((*last.x.shape[:2], matrix.shape[1]), matrix).split(0, heads)
         place, out = self._destination(out) or (last, out)
-        format = CACHE_FORMATS["float32" if query.dtype == torch.float32 else "int16"]
+        format = Attend.format_for(query.dtype)
         nodes.append(Attend(out, query, key, value, mask, Scoring(scale), format))
         return {last: [], place: nodes}
 
-    def _scores_of(self, last: Multiply) -> tuple[Multiply, list[Loop]]:
+    def _scores_of(self, last: Multiply) -> tuple[Multiply, Loop | None]:
         """The first product, and the loop that scales and masks its result, if there is one."""
         read, reader = last.x, cast(Node, last)
         _require(read == _by_instance(read.shape, read), "its weights are not read in order")
@@ -86,7 +85,7 @@ class _Finder:
             _require(len(made) == 1 and not scaling.needs_rows, "its scores are not of one product")
             scores, loop = _read_in_place(scaling, made[0]).buffer, scaling
         _require(scores in self._products and self._is_only_for(loop, scores), "others read them")
-        return self._products[scores], [scaling] if scaling else []
+        return self._products[scores], scaling
 
     def _is_only_for(self, reader: Node, buffer: Buffer) -> bool:
         return self._readers[buffer] == {reader} and self._graph.is_private(buffer)
@@ -118,11 +117,11 @@ class _Finder:
         return dense
 
     def _scoring(
-        self, totals: View, loops: list[Loop], nodes: list[Node]
+        self, totals: View, scaling: Loop | None, nodes: list[Node]
     ) -> tuple[float, View | None]:
-        if not loops:
+        if scaling is None:
             return 1.0, None
-        loop = loops[0].coalesced()
+        loop = scaling.coalesced()
         carry = correspondence(loop.out, _like(totals, loop.out))
         if not callable(carry):
             raise _OtherError("its mask has other axes")
